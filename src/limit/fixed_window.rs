@@ -1,0 +1,38 @@
+//! A window that opens at the first request and admits `count` until it closes.
+
+use super::{Micros, Tally};
+
+/// A tally is the amount used and the time the window opened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FixedWindow {
+    pub count: u64,
+    pub period: Micros,
+}
+
+impl FixedWindow {
+    /// The leading edge: one passes, and closes the gate for `interval`.
+    pub fn gate(interval: Micros) -> Self {
+        Self { count: 1, period: interval }
+    }
+
+    pub(super) fn advance(&self, tally: Tally, now: Micros) -> Tally {
+        if tally.used == 0 || self.closes_in(tally, now) == 0 {
+            Tally { at: now.max(tally.at), used: 0 }
+        } else {
+            tally
+        }
+    }
+
+    pub(super) fn closes_in(&self, tally: Tally, now: Micros) -> Micros {
+        (tally.at + self.period).saturating_sub(now)
+    }
+
+    pub(super) fn wait(&self, tally: Tally, amount: u64, now: Micros) -> Micros {
+        if tally.used.saturating_add(amount) <= self.count {
+            return 0;
+        }
+        let beyond = amount.saturating_sub(self.count.saturating_sub(tally.used));
+        let whole_windows = beyond.saturating_sub(1) / self.count.max(1);
+        self.closes_in(tally, now).saturating_add(whole_windows.saturating_mul(self.period))
+    }
+}

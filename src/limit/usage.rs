@@ -1,0 +1,107 @@
+//! What one key has used, in 16 bytes.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+
+use super::Micros;
+
+/// An amount and a time. Each algorithm says what the two mean.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally {
+    pub at: Micros,
+    pub used: u64,
+}
+
+/// A key's usage, with the tier whose rule it is kept under.
+#[derive(Clone, Debug)]
+pub(crate) struct Usage(Repr);
+
+#[derive(Clone, Debug)]
+enum Repr {
+    /// `stamp` is the time, then a byte of tier, then a set bit that leaves the enum a niche.
+    Tally {
+        stamp: NonZeroU64,
+        used: u64,
+    },
+    Log(Box<Log>),
+}
+
+#[derive(Clone, Debug)]
+struct Log {
+    tier: u8,
+    marks: VecDeque<Tally>,
+}
+
+const _: () = assert!(size_of::<Usage>() == 16);
+
+static NO_MARKS: VecDeque<Tally> = VecDeque::new();
+
+impl Usage {
+    pub fn fresh(tier: u8) -> Self {
+        Self::from_tally(tier, Tally::default())
+    }
+
+    pub fn from_tally(tier: u8, tally: Tally) -> Self {
+        let stamp = NonZeroU64::MIN | (tally.at << 9) | (u64::from(tier) << 1);
+        Self(Repr::Tally { stamp, used: tally.used })
+    }
+
+    pub fn from_marks(tier: u8, marks: VecDeque<Tally>) -> Self {
+        Self(Repr::Log(Box::new(Log { tier, marks })))
+    }
+
+    pub fn tier(&self) -> u8 {
+        match &self.0 {
+            Repr::Tally { stamp, .. } => (stamp.get() >> 1) as u8,
+            Repr::Log(log) => log.tier,
+        }
+    }
+
+    pub fn set_tier(&mut self, tier: u8) {
+        match &mut self.0 {
+            Repr::Tally { .. } => *self = Self::from_tally(tier, self.tally()),
+            Repr::Log(log) => log.tier = tier,
+        }
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        self.tally().used == 0
+    }
+
+    /// The usage as one figure. A log gives its total and its latest time.
+    #[inline]
+    pub fn tally(&self) -> Tally {
+        match &self.0 {
+            Repr::Tally { stamp, used } => Tally { at: stamp.get() >> 9, used: *used },
+            Repr::Log(log) => log.marks.iter().fold(Tally::default(), |sum, mark| Tally {
+                at: mark.at,
+                used: sum.used.saturating_add(mark.used),
+            }),
+        }
+    }
+
+    #[inline]
+    pub(super) fn update(&mut self, change: impl FnOnce(Tally) -> Tally) {
+        let tally = change(self.tally());
+        *self = Self::from_tally(self.tier(), tally);
+    }
+
+    /// A sliding window's marks, oldest first.
+    pub fn marks(&self) -> &VecDeque<Tally> {
+        match &self.0 {
+            Repr::Tally { .. } => &NO_MARKS,
+            Repr::Log(log) => &log.marks,
+        }
+    }
+
+    pub(super) fn update_marks(&mut self, change: impl FnOnce(&mut VecDeque<Tally>)) {
+        if let Repr::Log(log) = &mut self.0 {
+            return change(&mut log.marks);
+        }
+        let mut marks = VecDeque::new();
+        change(&mut marks);
+        if !marks.is_empty() {
+            *self = Self::from_marks(self.tier(), marks);
+        }
+    }
+}

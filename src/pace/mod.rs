@@ -1,0 +1,10 @@
+//! Time: the clock, and two ways to pace work.
+
+mod alarm;
+mod auto_bundler;
+pub(crate) mod clock;
+mod leading_edge;
+
+pub(crate) use alarm::Alarm;
+pub use auto_bundler::{AddError, AutoBundler};
+pub use leading_edge::LeadingEdge;
