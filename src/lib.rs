@@ -1,6 +1,7 @@
 //! An HTTP reverse proxy that enforces limits.
 mod limit;
 mod pace;
+mod config;
 
 /// Settings that make a property test repeat exactly.
 #[cfg(test)]

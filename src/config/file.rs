@@ -1,0 +1,469 @@
+//! The file as users write it. The doc comments here are the JSON Schema's descriptions.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use super::amount::{
+    Allowance, Bandwidth, ByteSize, CalendarAllowance, Concurrency, Count, DubboNumber, Span,
+};
+use super::scalar::{Address, Flag, HostPattern, Network, Statuses, Text};
+use super::shapes::{ByTier, Form, Many, Named, OrOff, keywords};
+use super::{Route, Source, Template};
+
+/// Declares sections of the file, in which an unknown key is an error.
+macro_rules! sections {
+    ($($(#[$attr:meta])* $name:ident { $($(#[$field_attr:meta])* $field:ident: $kind:ty,)* })*) => {$(
+        #[derive(Debug, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields, expecting = "a map of settings")]
+        $(#[$attr])*
+        pub(crate) struct $name {
+            $($(#[$field_attr])* pub $field: $kind,)*
+        }
+    )*};
+}
+
+/// Declares a section that also takes dubbo-go's keys. Serde's `flatten` would allow any key.
+macro_rules! with_dubbo_keys {
+    ($(#[$attr:meta])* $name:ident { $($fields:tt)* }) => {
+        sections! { $(#[$attr])* $name {
+            $($fields)*
+            /// Limits by name. One of an inherited name replaces that limit; `off` removes it.
+            limits: Option<Named<OrOff<Limit>>>,
+            /// dubbo-go: the concurrency limit named `execute`. Negative is off.
+            #[serde(rename = "execute.limit")]
+            execute_limit: Option<DubboNumber>,
+            /// dubbo-go: the handler of `execute`.
+            #[serde(rename = "execute.limit.rejected.handler")]
+            execute_handler: Option<Text>,
+            /// Another spelling of `execute.limit.rejected.handler`.
+            #[serde(rename = "execute.limit.rejected.handle")]
+            execute_handle: Option<Text>,
+            /// dubbo-go: the count of the rate limit named `tps`. Negative is off.
+            #[serde(rename = "tps.limit.rate")]
+            tps_rate: Option<DubboNumber>,
+            /// dubbo-go: the period of `tps`, in milliseconds. Default: 60000.
+            #[serde(rename = "tps.limit.interval")]
+            tps_interval: Option<DubboNumber>,
+            /// dubbo-go: the algorithm of `tps`.
+            #[serde(rename = "tps.limit.strategy")]
+            tps_strategy: Option<Strategy>,
+            /// dubbo-go: the handler of `tps`.
+            #[serde(rename = "tps.limit.rejected.handler")]
+            tps_handler: Option<Text>,
+            #[schemars(with = "Option<serde_json::Value>", description = "dubbo-go: ignored.")]
+            registry: Option<IgnoredAny>,
+            #[schemars(with = "Option<serde_json::Value>", description = "dubbo-go: ignored.")]
+            protocol: Option<IgnoredAny>,
+            #[schemars(with = "Option<serde_json::Value>", description = "dubbo-go: ignored.")]
+            loadbalance: Option<IgnoredAny>,
+            #[schemars(with = "Option<serde_json::Value>", description = "dubbo-go: ignored.")]
+            cluster: Option<IgnoredAny>,
+            #[schemars(with = "Option<serde_json::Value>", description = "dubbo-go: ignored.")]
+            retries: Option<IgnoredAny>,
+            #[serde(rename = "tps.limiter")]
+            #[schemars(with = "Option<serde_json::Value>", description = "dubbo-go: ignored.")]
+            tps_limiter: Option<IgnoredAny>,
+        }}
+
+        impl $name {
+            pub(super) fn dubbo_keys(&self) -> super::dubbo::Keys<'_> {
+                super::dubbo::Keys {
+                    execute: self.execute_limit.unwrap_or_default(),
+                    execute_handlers: [&self.execute_handler, &self.execute_handle],
+                    rate: self.tps_rate.unwrap_or_default(),
+                    interval: self.tps_interval.unwrap_or_default(),
+                    strategy: self.tps_strategy,
+                    tps_handler: &self.tps_handler,
+                    ignored: [
+                        ("registry", self.registry),
+                        ("protocol", self.protocol),
+                        ("loadbalance", self.loadbalance),
+                        ("cluster", self.cluster),
+                        ("retries", self.retries),
+                        ("tps.limiter", self.tps_limiter),
+                    ]
+                    .map(|(name, value)| value.map(|_| name)),
+                }
+            }
+        }
+    };
+}
+
+with_dubbo_keys! {
+    /// Requests for some hosts and a prefix, and the upstream that serves them.
+    Service {
+        /// The hosts to answer for. Default: any.
+        host: Option<Many<HostPattern>>,
+        /// The path prefix, in whole segments. Default: /.
+        prefix: Option<Route>,
+        /// A gRPC or Triple service name. Its methods need no route.
+        interface: Option<Text>,
+        /// One URL or several: http://, https:// or h2c://.
+        upstream: Many<Text>,
+        /// PEM certificates to trust for an https upstream, instead of the system's.
+        ca_file: Option<Text>,
+        /// A path to probe on each upstream. A 2xx or 3xx answer means that it is up.
+        health: Option<Text>,
+        /// Remove `prefix` from the path that the upstream gets.
+        strip_prefix: Option<Flag>,
+        /// Whose Host the upstream gets. Default: the client's, but an https upstream's own.
+        host_header: Option<HostHeader>,
+        /// Replaces the top level's timeouts of the same name.
+        timeouts: Option<ServiceTimeouts>,
+        /// Replaces the top level's `max_body_size`.
+        max_body_size: Option<OrOff<ByteSize>>,
+        /// `off` records no events for this service.
+        events: Option<Flag>,
+        /// Parts of the service with limits, costs or metrics of their own.
+        methods: Option<Vec<Method>>,
+    }
+}
+
+with_dubbo_keys! {
+    /// Some routes of a service.
+    Method {
+        /// Names the method in metrics. Under an `interface`, it is also the RPC's name.
+        name: Text,
+        /// The full path with an optional verb, or a list of such.
+        route: Option<Many<Route>>,
+        /// What one request takes from rates and quotas. Default: 1.
+        cost: Option<Count>,
+    }
+}
+
+sections! {
+    /// A sluicegate configuration.
+    #[schemars(title = "sluicegate", extend("patternProperties" = { "^x-": true }))]
+    File {
+        /// Where to accept requests. Default: 127.0.0.1:8080.
+        listen: Option<Many<Form<Address, Listener>>>,
+        /// Where to serve metrics and the dashboard. Default: 127.0.0.1:9480.
+        admin: Option<OrOff<Form<Address, Admin>>>,
+        /// Threads that serve requests. Default: the cores available.
+        workers: Option<Count>,
+        /// Peers whose X-Forwarded-For and PROXY headers are believed.
+        trusted_proxies: Option<Many<Network>>,
+        /// Redis or Valkey, to share limits between replicas.
+        store: Option<Form<Many<Text>, Store>>,
+        /// Keys the fingerprints of client keys. Required with a store.
+        key_secret: Option<Text>,
+        /// A folder where rate and quota usage survives a restart.
+        state_dir: Option<Text>,
+        /// `stdout` or a path. Default: off.
+        access_log: Option<OrOff<Text>>,
+        /// Lets pages from other origins read the proxy's own replies.
+        cors: Option<Cors>,
+        /// Which headers tell clients what they have left.
+        rate_limit_headers: Option<HeaderStyle>,
+        /// The sample of recent traffic on the admin port.
+        events: Option<OrOff<Events>>,
+        /// How long each stage of a connection may take.
+        timeouts: Option<Timeouts>,
+        /// The largest request line and headers. Default: 64KiB.
+        max_head_size: Option<ByteSize>,
+        /// The largest request body. Default: off.
+        max_body_size: Option<OrOff<ByteSize>>,
+        /// Client connections in all. Default: half of the file descriptors.
+        max_connections: Option<Count>,
+        /// Connections from one address. Default: off.
+        max_connections_per_address: Option<OrOff<Count>>,
+        /// What follows SIGTERM.
+        shutdown: Option<Shutdown>,
+        /// Classes of client, with amounts and priorities of their own.
+        tiers: Option<Tiers>,
+        /// How to verify bearer tokens, for `jwt.CLAIM` sources.
+        jwt: Option<Jwt>,
+        /// Limits for every service, by name.
+        limits: Option<Named<OrOff<Limit>>>,
+        /// Services by name.
+        services: Option<Named<Service>>,
+        /// Ways to answer a refused request, by name.
+        handlers: Option<Named<Handler>>,
+    }
+
+    /// An address to accept requests on.
+    Listener {
+        /// An IP address and port.
+        address: Address,
+        /// One certificate, or several to choose from by SNI.
+        tls: Option<Many<Certificate>>,
+        /// Expect a PROXY protocol header, and accept only `trusted_proxies`.
+        proxy_protocol: Option<Flag>,
+    }
+
+    /// A certificate and its key.
+    Certificate {
+        /// A PEM file with the chain, leaf first.
+        cert: Text,
+        /// A PEM file with the private key.
+        key: Text,
+    }
+
+    /// The admin port.
+    Admin {
+        /// An IP address and port. Default: 127.0.0.1:9480.
+        address: Option<Address>,
+        /// The bearer token for all but /metrics, /healthz and /readyz.
+        token: Option<Text>,
+    }
+
+    /// Redis or Valkey.
+    #[derive(Default)]
+    Store {
+        /// redis:// or rediss://. Several for the nodes of a Cluster, or for Sentinels.
+        url: Many<Text>,
+        /// How long a decision may take. Default: 250ms.
+        timeout: Option<Span>,
+        /// The start of every key. Default: sluicegate.
+        prefix: Option<Text>,
+        /// What to do while the store is down.
+        on_failure: Option<OnFailure>,
+        /// Treat the URLs' hosts as Sentinels.
+        sentinel: Option<Sentinel>,
+        /// PEM certificates to trust for rediss://, instead of the system's.
+        ca_file: Option<Text>,
+    }
+
+    /// Redis Sentinel.
+    Sentinel {
+        /// The name that the Sentinels know the master by.
+        master: Text,
+        /// The Sentinels' own password. The one in the URL is the master's.
+        password: Option<Text>,
+    }
+
+    /// CORS for the proxy's own replies.
+    Cors {
+        /// Origins such as `https://app.example.com`, or `*`.
+        origins: Many<Text>,
+    }
+
+    /// The sample of recent traffic.
+    #[derive(Default)]
+    Events {
+        /// Entries in each list, and the most that it records in a window. Default: 100.
+        capacity: Option<Count>,
+        /// Default: 60s.
+        window: Option<Span>,
+    }
+
+    /// Time bounds.
+    #[derive(Default)]
+    Timeouts {
+        /// For a PROXY header and a TLS handshake. Default: 10s.
+        handshake: Option<Span>,
+        /// For a request's line and headers. Default: 10s.
+        head: Option<Span>,
+        /// For a connection with no request. Default: 75s.
+        idle: Option<Span>,
+        /// For a request body that stalls. Default: 60s.
+        upload: Option<Span>,
+        /// For a client that stops reading. Default: 60s.
+        download: Option<Span>,
+        /// For connecting to an upstream. Default: 5s.
+        connect: Option<Span>,
+        /// For the upstream to start answering. Default: 60s.
+        first_byte: Option<Span>,
+    }
+
+    /// Time bounds for one service.
+    #[derive(Default)]
+    ServiceTimeouts {
+        /// For a request body that stalls.
+        upload: Option<Span>,
+        /// For connecting to an upstream.
+        connect: Option<Span>,
+        /// For the upstream to start answering.
+        first_byte: Option<Span>,
+    }
+
+    /// Graceful shutdown.
+    #[derive(Default)]
+    Shutdown {
+        /// How long to serve on while /readyz says no. Default: 0s.
+        delay: Option<Span>,
+        /// How long requests then have to finish. Default: 30s.
+        timeout: Option<Span>,
+    }
+
+    /// Classes of client.
+    Tiers {
+        /// The source that tells a client's tier.
+        by: Source,
+        /// Highest priority first. The last is everyone else's.
+        order: Vec<Text>,
+        /// The source's values in each tier. Without it, the value is the tier's name.
+        members: Option<Named<Form<Many<Text>, MemberFile>>>,
+        /// Believe a tier's name from a header, which something in front must set.
+        trust_header: Option<Flag>,
+    }
+
+    /// Members kept in a file.
+    MemberFile {
+        /// One value a line. Blank lines and `#` comments are skipped.
+        file: Text,
+    }
+
+    /// JSON Web Tokens.
+    Jwt {
+        /// A file or URL with the public keys.
+        jwks: Option<Text>,
+        /// A shared secret, for HS256, HS384 and HS512.
+        secret: Option<Text>,
+        /// The `iss` to require.
+        issuer: Option<Many<Text>>,
+        /// The `aud` to require.
+        audience: Option<Many<Text>>,
+    }
+
+    /// One limit, of one kind.
+    #[derive(Default)]
+    Limit {
+        /// Requests in flight, or `auto`.
+        concurrency: Option<ByTier<Concurrency>>,
+        /// Requests in a period, such as 100/min.
+        rate: Option<ByTier<Allowance>>,
+        /// Requests in an hour, day, week or month of the calendar.
+        quota: Option<ByTier<CalendarAllowance>>,
+        /// The least time between two requests. The newest of the rest waits.
+        throttle: Option<ByTier<Span>>,
+        /// Response bytes in a period, such as 1MB/s.
+        bandwidth: Option<ByTier<Bandwidth>>,
+        /// How a rate is counted.
+        algorithm: Option<Algorithm>,
+        /// What a token bucket holds. Default: the rate's count.
+        burst: Option<ByTier<Count>>,
+        /// The calendar of a quota, such as Europe/Paris. Default: UTC.
+        timezone: Option<Text>,
+        /// The lowest that `auto` goes, and where it starts. Default: 4.
+        min: Option<Count>,
+        /// The highest that `auto` goes. Default: 1000.
+        max: Option<Count>,
+        /// One counter for each value of a source, or each tuple of several.
+        key: Option<Many<Source>>,
+        /// What to do with a request that lacks the key.
+        missing_key: Option<MissingKey>,
+        /// The most keys to track. Default: 1000000.
+        max_keys: Option<Count>,
+        /// Apply only when every source has one of its values.
+        when: Option<BTreeMap<String, Many<Text>>>,
+        /// Do not apply when every source has one of its values.
+        unless: Option<BTreeMap<String, Many<Text>>>,
+        /// How long a request may wait instead of being refused. Default: 0s.
+        wait: Option<Span>,
+        /// How many may wait on one counter. Default: 1000.
+        queue: Option<Count>,
+        /// What tells clients apart when they take turns. Default: ip.
+        fair_by: Option<Many<Source>>,
+        /// What a request takes: a number, or where the response reports it.
+        cost: Option<Form<Count, MeteredCost>>,
+        /// What to take on admission when the response reports the cost.
+        reserve: Option<Count>,
+        /// What a success pays if it reports no cost. Default: `reserve`.
+        if_missing: Option<Count>,
+        /// The statuses that count. Others are refunded.
+        charge_on: Option<Many<Statuses>>,
+        /// Who answers a refusal: `default`, `log` or one of `handlers`.
+        handler: Option<Text>,
+        /// Count and report, but refuse nothing.
+        dry_run: Option<Flag>,
+        /// `false` counts in each process although there is a store.
+        shared: Option<Flag>,
+    }
+
+    /// A cost that the response reports.
+    MeteredCost {
+        /// A response header or trailer.
+        header: Option<Text>,
+        /// JSON pointers into the body or its server-sent events. Their values are summed.
+        json: Option<Many<Text>>,
+    }
+
+    /// An answer to refused requests.
+    Handler {
+        /// Default: 429 or 503.
+        status: Option<Count>,
+        /// Headers to add. Values may have placeholders.
+        headers: Option<Named<Template>>,
+        /// May have {{retry_after}}, {{limit}}, {{service}} and {{method}}.
+        body: Option<Template>,
+        /// Log refusals.
+        log: Option<Flag>,
+        /// Answer from this upstream instead.
+        upstream: Option<Many<Text>>,
+    }
+}
+
+keywords! {
+    /// How a rate is counted.
+    Algorithm {
+        #[default]
+        TokenBucket = "token_bucket",
+        FixedWindow = "fixed_window",
+        SlidingWindow = "sliding_window",
+    }
+}
+
+keywords! {
+    /// dubbo-go's names for algorithms.
+    Strategy {
+        #[default]
+        Default = "default" | "",
+        FixedWindow = "fixedWindow",
+        ThreadSafeFixedWindow = "threadSafeFixedWindow",
+        SlidingWindow = "slidingWindow",
+    }
+}
+
+keywords! {
+    /// What to do with a request that lacks a limit's key.
+    MissingKey {
+        /// Count it by client address.
+        #[default]
+        Ip = "ip",
+        /// Count all such requests together.
+        Shared = "shared",
+        /// Do not count it.
+        Skip = "skip",
+        /// Answer 400.
+        Reject = "reject",
+    }
+}
+
+keywords! {
+    /// What shared limits do while the store is down.
+    OnFailure {
+        /// Each replica enforces its share.
+        #[default]
+        Local = "local",
+        /// Admit everything.
+        Allow = "allow",
+        /// Refuse everything.
+        Deny = "deny",
+    }
+}
+
+keywords! {
+    /// Which headers tell clients what they have left.
+    HeaderStyle {
+        /// RateLimit and RateLimit-Policy.
+        #[default]
+        Ietf = "ietf",
+        /// X-RateLimit-Limit, -Remaining and -Reset.
+        Legacy = "legacy",
+        Both = "both",
+        Off = "off" | "false",
+    }
+}
+
+keywords! {
+    /// Whose Host header the upstream gets.
+    HostHeader {
+        #[default]
+        Client = "client",
+        Upstream = "upstream",
+    }
+}

@@ -1,0 +1,332 @@
+//! Checks one limit and turns its amounts into rules.
+
+use std::collections::BTreeMap;
+
+use jiff::tz::TimeZone;
+
+use super::Source;
+use super::amount::{Allowance, ByteSize, CalendarAllowance, Concurrency, Count, Span};
+use super::error::{KeyPath, Problem};
+use super::file::{self, Algorithm};
+use super::model::*;
+use super::resolve::{tier_index, within};
+use super::scalar::{Flag, StatusSet, Text};
+use super::shapes::{ByTier, Form, Many};
+use crate::limit::{CalendarUnit, FixedWindow, Quota, Rule, SECOND, SlidingWindow, TokenBucket};
+
+const MAX_POINTERS: usize = 16;
+
+pub(super) fn limit(
+    raw: file::Limit,
+    place: Place,
+    name: &str,
+    config: &Config,
+    at: &KeyPath,
+) -> Result<Limit, Problem> {
+    let (kind, amounts) = amounts(&raw, config, at)?;
+    check_options(&raw, kind, at)?;
+    let sources = |sources: Option<Many<Source>>, key| {
+        let mut sources = sources.unwrap_or_default().0;
+        sources.iter().try_for_each(|source| check_source(source, config, &at.key(key)))?;
+        sources.sort_by_key(Source::to_string);
+        sources.dedup();
+        Ok::<_, Problem>(sources)
+    };
+    let can_share = !matches!(kind, Kind::Bandwidth | Kind::AutoConcurrency { .. });
+    if raw.shared == Some(Flag(true)) && !can_share {
+        return Err(at
+            .key("shared")
+            .problem("this kind of limit is always counted in each process"));
+    }
+    let shared = config.store.is_some() && can_share && raw.shared != Some(Flag(false));
+    if kind == Kind::Quota && !shared && config.state_dir.is_none() {
+        return Err(
+            at.problem("a quota needs `state_dir` or `store`, so that a restart never refills it")
+        );
+    }
+    let (cost, meter) = cost(raw.cost, raw.reserve, raw.if_missing, at)?;
+    let charge_on = raw.charge_on.map(|statuses| StatusSet(statuses.0));
+    if charge_on.as_ref().is_some_and(|statuses| statuses.0.is_empty()) {
+        return Err(at.key("charge_on").problem("the list has no status"));
+    }
+    let count = |count, key, min| within(count, min, u32::MAX.into(), &at.key(key));
+    Ok(Limit {
+        place,
+        name: name.into(),
+        kind,
+        amounts,
+        key: sources(raw.key, "key")?,
+        missing_key: raw.missing_key.unwrap_or_default(),
+        max_keys: count(raw.max_keys, "max_keys", 1)?.unwrap_or(1_000_000),
+        when: conditions(raw.when, config, &at.key("when"))?,
+        unless: conditions(raw.unless, config, &at.key("unless"))?,
+        wait: raw.wait.map_or(0, |span| span.0),
+        queue: count(raw.queue, "queue", 0)?.unwrap_or(1000),
+        fair_by: sources(raw.fair_by, "fair_by")?,
+        cost,
+        meter,
+        charge_on: charge_on.or_else(|| (kind == Kind::Quota).then(StatusSet::billable)),
+        dry_run: raw.dry_run == Some(Flag(true)),
+        shared,
+    })
+}
+
+/// An option that would do nothing is a mistake, not something to pass over.
+fn check_options(raw: &file::Limit, kind: Kind, at: &KeyPath) -> Result<(), Problem> {
+    let is_auto = matches!(kind, Kind::AutoConcurrency { .. });
+    let is_bucket =
+        kind == Kind::Rate && raw.algorithm.unwrap_or_default() == Algorithm::TokenBucket;
+    let can_wait = !matches!(kind, Kind::Throttle | Kind::Bandwidth);
+    let is_metered = matches!(raw.cost, Some(Form::Full(_)));
+    let options = [
+        ("algorithm", raw.algorithm.is_some(), kind == Kind::Rate, "a `rate`"),
+        ("burst", raw.burst.is_some(), is_bucket, "a `rate` with the `token_bucket` algorithm"),
+        ("timezone", raw.timezone.is_some(), kind == Kind::Quota, "a `quota`"),
+        ("min", raw.min.is_some(), is_auto, "`concurrency: auto`"),
+        ("max", raw.max.is_some(), is_auto, "`concurrency: auto`"),
+        ("key", raw.key.is_some(), !is_auto, "a fixed amount: `auto` measures the whole upstream"),
+        ("missing_key", raw.missing_key.is_some(), raw.key.is_some(), "a `key`"),
+        ("max_keys", raw.max_keys.is_some(), raw.key.is_some(), "a `key`"),
+        ("wait", raw.wait.is_some(), can_wait, "`concurrency`, `rate` or `quota`"),
+        ("queue", raw.queue.is_some(), raw.wait.is_some(), "`wait`"),
+        ("fair_by", raw.fair_by.is_some(), raw.wait.is_some(), "`wait`"),
+        ("cost", raw.cost.is_some(), kind.has_cost(), "a `rate` or a `quota`"),
+        ("charge_on", raw.charge_on.is_some(), kind.has_cost(), "a `rate` or a `quota`"),
+        ("reserve", raw.reserve.is_some(), is_metered, "a `cost` from the response"),
+        ("if_missing", raw.if_missing.is_some(), is_metered, "a `cost` from the response"),
+    ];
+    match options.iter().find(|(_, given, fits, _)| *given && !fits) {
+        Some((option, .., needs)) => {
+            Err(at.key(option).problem(format!("`{option}` needs {needs}")))
+        }
+        None => Ok(()),
+    }
+}
+
+pub(super) fn check_source(source: &Source, config: &Config, at: &KeyPath) -> Result<(), Problem> {
+    match source {
+        Source::Jwt(_) if config.jwt.is_none() => {
+            Err(at.problem(format!("`{source}` needs a `jwt` section, to verify tokens with")))
+        }
+        Source::Tier if config.tiers.is_none() => Err(at.problem("`tier` needs a `tiers` section")),
+        _ => Ok(()),
+    }
+}
+
+/// One value for everyone, or one for each tier in order.
+fn by_tier<T: Copy>(
+    value: &ByTier<T>,
+    config: &Config,
+    at: &KeyPath,
+) -> Result<Vec<Option<T>>, Problem> {
+    let (given, tiers) = match (value, &config.tiers) {
+        (Form::Short(value), _) => return Ok(vec![Some(*value)]),
+        (Form::Full(_), None) => return Err(at.problem("amounts by tier need a `tiers` section")),
+        (Form::Full(given), Some(tiers)) => (given, &tiers.order),
+    };
+    given.keys().try_for_each(|name| tier_index(name, tiers, &at.key(name)).map(drop))?;
+    let missing =
+        |tier| at.problem(format!("the tier `{tier}` is missing; give an amount or `off`"));
+    tiers
+        .iter()
+        .map(|tier| given.get(tier).map(|value| value.0).ok_or_else(|| missing(tier)))
+        .collect()
+}
+
+fn each<T>(
+    values: Vec<Option<T>>,
+    at: &KeyPath,
+    mut amount: impl FnMut(usize, T) -> Result<Amount, String>,
+) -> Result<Vec<Option<Amount>>, Problem> {
+    if values.iter().all(Option::is_none) {
+        return Err(at.problem("every tier is `off`; remove the limit instead"));
+    }
+    let amounts =
+        values.into_iter().enumerate().map(|(tier, value)| value.map(|v| amount(tier, v)));
+    amounts.map(Option::transpose).collect::<Result<_, _>>().map_err(|cause| at.problem(cause))
+}
+
+fn amounts(
+    raw: &file::Limit,
+    config: &Config,
+    at: &KeyPath,
+) -> Result<(Kind, Vec<Option<Amount>>), Problem> {
+    match (&raw.concurrency, &raw.rate, &raw.quota, &raw.throttle, &raw.bandwidth) {
+        (Some(Form::Short(Concurrency::Auto)), None, None, None, None) => {
+            let bound = |count, key| within(count, 1, 1_000_000, &at.key(key));
+            let (min, max) = (bound(raw.min, "min")?, bound(raw.max, "max")?);
+            let max = max.unwrap_or(min.unwrap_or(0).max(1000)) as u64;
+            let min = min.map_or(max.min(4), |min| min as u64);
+            if min > max {
+                return Err(at.key("min").problem("`min` is more than `max`"));
+            }
+            let amount = Amount { text: format!("auto ({min} to {max})"), ..slots(min) };
+            Ok((Kind::AutoConcurrency { min, max }, vec![Some(amount)]))
+        }
+        (Some(concurrency), None, None, None, None) => {
+            let at = at.key("concurrency");
+            let amounts = each(by_tier(concurrency, config, &at)?, &at, |_, value| match value {
+                Concurrency::Fixed(count) => Ok(slots(count)),
+                Concurrency::Auto => Err("`auto` is for the whole limit, not for one tier".into()),
+            });
+            Ok((Kind::Concurrency, amounts?))
+        }
+        (None, Some(rates), None, None, None) => {
+            let bursts = raw.burst.as_ref().map(|burst| by_tier(burst, config, &at.key("burst")));
+            let bursts = bursts.transpose()?.unwrap_or(vec![None]);
+            let at = at.key("rate");
+            let mut rates = by_tier(rates, config, &at)?;
+            rates.resize(rates.len().max(bursts.len()), rates[0]);
+            let amounts = each(rates, &at, |tier, allowance| {
+                let burst = bursts[tier.min(bursts.len() - 1)].map(|burst| burst.0);
+                rate(allowance, raw.algorithm.unwrap_or_default(), burst)
+            });
+            Ok((Kind::Rate, amounts?))
+        }
+        (None, None, Some(quotas), None, None) => {
+            let name = raw.timezone.as_ref().map_or("UTC", |name| &name.0);
+            let zone = TimeZone::get(name).map_err(|_| {
+                at.key("timezone").problem(format!("`{name}` is not a time zone such as Europe/Paris"))
+            })?;
+            let at = at.key("quota");
+            let amounts = each(by_tier(quotas, config, &at)?, &at, |_, quota| {
+                let CalendarAllowance { count, unit } = quota;
+                Ok(Amount {
+                    rule: Rule::Quota(Quota { count, unit, zone: zone.clone() }),
+                    count,
+                    period: (unit != CalendarUnit::Month).then(|| unit.nominal()),
+                    text: format!("{count}/{} ({name})", unit.name()),
+                })
+            });
+            Ok((Kind::Quota, amounts?))
+        }
+        (None, None, None, Some(intervals), None) => {
+            let at = at.key("throttle");
+            let amounts = each(by_tier(intervals, config, &at)?, &at, |_, span| match span {
+                Span(0) => Err("the interval must be longer than 0".into()),
+                Span(interval) => Ok(Amount {
+                    rule: Rule::FixedWindow(FixedWindow::gate(interval)),
+                    count: 1,
+                    period: Some(interval),
+                    text: span.to_string(),
+                }),
+            });
+            Ok((Kind::Throttle, amounts?))
+        }
+        (None, None, None, None, Some(bandwidths)) => {
+            let at = at.key("bandwidth");
+            let amounts = each(by_tier(bandwidths, config, &at)?, &at, |_, bandwidth| {
+                let Allowance { count, period } = bandwidth.0;
+                // A tenth of a second's bytes go at once: 1% of ten seconds.
+                let burst = (u128::from(count) * u128::from(SECOND / 10) / u128::from(period)) as u64;
+                let amount = rate(bandwidth.0, Algorithm::TokenBucket, Some(burst.max(1)))?;
+                Ok(Amount { text: format!("{}/{}", ByteSize(count), bandwidth.0.per()), ..amount })
+            });
+            Ok((Kind::Bandwidth, amounts?))
+        }
+        _ => Err(at.problem(
+            "a limit has exactly one of `concurrency`, `rate`, `quota`, `throttle` and `bandwidth`; \
+             for several, name several limits",
+        )),
+    }
+}
+
+fn slots(count: u64) -> Amount {
+    Amount { rule: Rule::Slots(count), count, period: None, text: count.to_string() }
+}
+
+fn rate(allowance: Allowance, algorithm: Algorithm, burst: Option<u64>) -> Result<Amount, String> {
+    let Allowance { count, period } = allowance;
+    let (rule, detail) = match algorithm {
+        Algorithm::TokenBucket => {
+            let bucket = TokenBucket::new(count, period, burst.unwrap_or(count));
+            if !bucket.is_exact() {
+                return Err(format!("{count} is too fine for so long a period; round it"));
+            }
+            (
+                Rule::TokenBucket(bucket),
+                burst.map_or(String::new(), |burst| format!(" (burst {burst})")),
+            )
+        }
+        Algorithm::FixedWindow => {
+            (Rule::FixedWindow(FixedWindow { count, period }), " (fixed window)".into())
+        }
+        Algorithm::SlidingWindow => {
+            (Rule::SlidingWindow(SlidingWindow { count, period }), " (sliding window)".into())
+        }
+    };
+    let text = format!("{count}/{}{detail}", allowance.per());
+    Ok(Amount { rule, count, period: Some(period), text })
+}
+
+fn conditions(
+    entries: Option<BTreeMap<String, Many<Text>>>,
+    config: &Config,
+    at: &KeyPath,
+) -> Result<Vec<Condition>, Problem> {
+    let condition = |(name, values): (String, Many<Text>)| {
+        let at = at.key(&name);
+        let source: Source = name.parse().map_err(|cause| at.problem(cause))?;
+        check_source(&source, config, &at)?;
+        let mut condition = Condition { source, networks: Vec::new(), values: Vec::new() };
+        for Text(value) in values.0 {
+            if condition.source == Source::Ip {
+                condition.networks.push(value.parse().map_err(|cause| at.problem(cause))?);
+                continue;
+            }
+            if condition.source == Source::Tier {
+                tier_index(&value, config.tier_names(), &at)?;
+            }
+            if matches!(condition.source, Source::Host | Source::Path) && value.contains(['*', '{'])
+            {
+                return Err(
+                    at.problem("this is compared whole; for a pattern, use a service or a method")
+                );
+            }
+            condition.values.push(super::inputs::expand(&value, &at)?);
+        }
+        Ok(condition)
+    };
+    entries.unwrap_or_default().into_iter().map(condition).collect()
+}
+
+fn cost(
+    cost: Option<Form<Count, file::MeteredCost>>,
+    reserve: Option<Count>,
+    if_missing: Option<Count>,
+    limit_at: &KeyPath,
+) -> Result<(Option<u64>, Option<Meter>), Problem> {
+    let at = limit_at.key("cost");
+    let metered = match cost {
+        None => return Ok((None, None)),
+        Some(Form::Short(cost)) => return Ok((Some(cost.0), None)),
+        Some(Form::Full(metered)) => metered,
+    };
+    let Some(Count(reserve @ 1..)) = reserve else {
+        return Err(
+            at.problem("a cost from the response needs a `reserve` of 1 or more, to take first")
+        );
+    };
+    let pointers = metered.json.unwrap_or_default();
+    if metered.header.is_some() != pointers.is_empty() || pointers.len() > MAX_POINTERS {
+        return Err(
+            at.problem(format!("give either `header`, or up to {MAX_POINTERS} `json` pointers"))
+        );
+    }
+    let pointers = pointers.iter().map(|Text(pointer)| match pointer.strip_prefix('/') {
+        Some(tokens) => {
+            Ok(tokens.split('/').map(|t| t.replace("~1", "/").replace("~0", "~")).collect())
+        }
+        None => Err(at
+            .key("json")
+            .problem(format!("`{pointer}` is not a JSON pointer, such as /usage/total_tokens"))),
+    });
+    let header = metered.header.map(|name| name.0.parse()).transpose();
+    let meter = Meter {
+        header: header
+            .map_err(|cause: http::header::InvalidHeaderName| at.key("header").problem(cause))?,
+        pointers: pointers.collect::<Result<_, _>>()?,
+        if_missing: if_missing.map_or(reserve, |count| count.0),
+    };
+    Ok((Some(reserve), Some(meter)))
+}

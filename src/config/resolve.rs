@@ -1,0 +1,410 @@
+//! Checks the top level of the file and fills in its defaults.
+
+use std::collections::HashMap;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use http::{HeaderName, HeaderValue, StatusCode, header};
+
+use super::amount::{Count, Span};
+use super::error::{KeyPath, Problem, suggest};
+use super::inputs::{Inputs, expand};
+use super::model::*;
+use super::scalar::{Flag, Text};
+use super::services::{self, Resolver};
+use super::shapes::{Form, Many, Named, OrOff};
+use super::{Network, Origin, Placeholders, Source, file};
+use crate::limit::{MILLISECOND, Micros, SECOND};
+
+const MAX_TIERS: usize = 32;
+const MAX_WORKERS: u64 = 1024;
+const MAX_EVENTS: u64 = 10_000;
+
+pub(super) fn config(
+    mut file: file::File,
+    registered: &[&str],
+    running: Option<&Config>,
+    inputs: &mut Inputs,
+) -> Result<Config, Problem> {
+    let timeouts = file.timeouts.take().unwrap_or_default();
+    let timeout =
+        |name, span, seconds| timeout(span, seconds * SECOND, &KeyPath::of("timeouts").key(name));
+    let upstream = Upstream {
+        origins: Vec::new(),
+        ca_pem: None,
+        health: None,
+        host_header: None,
+        connect: timeout("connect", timeouts.connect, 5)?,
+        first_byte: timeout("first_byte", timeouts.first_byte, 60)?,
+        upload: timeout("upload", timeouts.upload, 60)?,
+        max_body_size: file.max_body_size.and_then(|size| size.0).map(|size| size.0),
+    };
+    let count = |name, count, max| within(count, 1, max, &KeyPath::of(name));
+    let head_size = file.max_head_size.map(|size| Count(size.0));
+    let per_address = file.max_connections_per_address.and_then(|count| count.0);
+    let bounds = Bounds {
+        handshake: timeout("handshake", timeouts.handshake, 10)?,
+        head: timeout("head", timeouts.head, 10)?,
+        idle: timeout("idle", timeouts.idle, 75)?,
+        download: timeout("download", timeouts.download, 60)?,
+        max_head_size: within(head_size, 1 << 10, 1 << 20, &KeyPath::of("max_head_size"))?
+            .unwrap_or(64 << 10),
+        max_connections: count("max_connections", file.max_connections, u32::MAX.into())?,
+        max_connections_per_address: count(
+            "max_connections_per_address",
+            per_address,
+            u32::MAX.into(),
+        )?,
+    };
+    let shutdown = file.shutdown.unwrap_or_default();
+    let trusted_proxies = file.trusted_proxies.unwrap_or_default().0;
+    let mut config = Config {
+        listeners: listeners(file.listen, &trusted_proxies, inputs)?,
+        admin: admin(file.admin)?,
+        workers: count("workers", file.workers, MAX_WORKERS)?,
+        trusted_proxies,
+        store: file.store.map(|store| self::store(store, inputs)).transpose()?,
+        key_secret: secret(file.key_secret, &KeyPath::of("key_secret"))?,
+        state_dir: file.state_dir.map(|dir| inputs.locate(&dir.0)),
+        access_log: file
+            .access_log
+            .and_then(|log| log.0)
+            .map(|Text(log)| access_log(&log, inputs))
+            .transpose()?,
+        cors_origins: file.cors.map_or(Ok(Vec::new()), cors_origins)?,
+        header_style: file.rate_limit_headers.unwrap_or_default(),
+        events: file
+            .events
+            .map_or_else(|| Some(file::Events::default()), |e| e.0)
+            .map(events)
+            .transpose()?,
+        bounds,
+        shutdown_delay: shutdown.delay.map_or(0, |span| span.0),
+        shutdown_timeout: shutdown.timeout.map_or(30 * SECOND, |span| span.0),
+        jwt: file.jwt.map(|jwt| self::jwt(jwt, inputs)).transpose()?,
+        tiers: file.tiers.map(|tiers| self::tiers(tiers, inputs)).transpose()?,
+        limits: Vec::new(),
+        services: Vec::new(),
+        handlers: handlers(file.handlers.unwrap_or_default(), registered, &upstream)?,
+        warnings: Vec::new(),
+    };
+    if config.store.is_some() && config.key_secret.is_none() {
+        return Err(Problem::under(
+            &["store"],
+            "a store needs `key_secret`, the same on every replica",
+        ));
+    }
+    if let Some(running) = running {
+        super::restart::keep_fixed_settings(&mut config, running);
+    }
+    if let Some(tiers) = &config.tiers {
+        super::limits::check_source(&tiers.by, &config, &KeyPath::of("tiers").key("by"))?;
+    }
+    let (limits, services) = (file.limits.unwrap_or_default(), file.services.unwrap_or_default());
+    Resolver::new(&mut config, inputs, upstream).resolve(limits, services)?;
+    Ok(config)
+}
+
+pub(super) fn timeout(
+    span: Option<Span>,
+    default: Micros,
+    at: &KeyPath,
+) -> Result<Micros, Problem> {
+    match span {
+        Some(Span(0)) => Err(at.problem("it must be longer than 0")),
+        _ => Ok(span.map_or(default, |span| span.0)),
+    }
+}
+
+pub(super) fn within(
+    count: Option<Count>,
+    min: u64,
+    max: u64,
+    at: &KeyPath,
+) -> Result<Option<usize>, Problem> {
+    match count {
+        Some(Count(count)) if !(min..=max).contains(&count) => {
+            Err(at.problem(format!("{count} is not between {min} and {max}")))
+        }
+        _ => Ok(count.map(|count| count.0 as usize)),
+    }
+}
+
+fn secret(text: Option<Text>, at: &KeyPath) -> Result<Option<String>, Problem> {
+    match text {
+        Some(Text(text)) if text.is_empty() => Err(at.problem("it must not be empty")),
+        _ => text.map(|text| expand(&text.0, at)).transpose(),
+    }
+}
+
+fn texts(texts: Option<Many<Text>>) -> Vec<String> {
+    texts.unwrap_or_default().0.into_iter().map(|text| text.0).collect()
+}
+
+fn listeners(
+    listen: Option<Many<Form<super::scalar::Address, file::Listener>>>,
+    trusted_proxies: &[Network],
+    inputs: &mut Inputs,
+) -> Result<Vec<Listener>, Problem> {
+    let plain = |address| Listener { address, certificates: Vec::new(), proxy_protocol: false };
+    let Some(Many(entries)) = listen else {
+        return Ok(vec![plain((Ipv4Addr::LOCALHOST, 8080).into())]);
+    };
+    let mut listeners: Vec<Listener> = Vec::new();
+    for (index, entry) in entries.into_iter().enumerate() {
+        let at = KeyPath::of("listen").index(index);
+        let listener = match entry {
+            Form::Short(address) => plain(address.0),
+            Form::Full(full) => {
+                let mut listener = plain(full.address.0);
+                listener.proxy_protocol = full.proxy_protocol == Some(Flag(true));
+                if full.tls.as_ref().is_some_and(|tls| tls.is_empty()) {
+                    return Err(at.key("tls").problem("the list has no certificate"));
+                }
+                for tls in full.tls.unwrap_or_default().0 {
+                    listener.certificates.push(Certificate {
+                        chain_pem: inputs.read(&tls.cert.0, &at.key("tls").key("cert"))?,
+                        key_pem: inputs.read(&tls.key.0, &at.key("tls").key("key"))?,
+                        path: tls.cert.0,
+                    });
+                }
+                listener
+            }
+        };
+        if listener.proxy_protocol && trusted_proxies.is_empty() {
+            return Err(
+                at.problem("`proxy_protocol` needs `trusted_proxies`, to say who may send it")
+            );
+        }
+        if listener.address.port() != 0 && listeners.iter().any(|l| l.address == listener.address) {
+            return Err(at.problem(format!("{} is listed twice", listener.address)));
+        }
+        listeners.push(listener);
+    }
+    if listeners.is_empty() {
+        return Err(Problem::under(&["listen"], "the list has no address"));
+    }
+    Ok(listeners)
+}
+
+fn admin(
+    admin: Option<OrOff<Form<super::scalar::Address, file::Admin>>>,
+) -> Result<Option<Admin>, Problem> {
+    let (address, token) = match admin {
+        Some(OrOff(None)) => return Ok(None),
+        Some(OrOff(Some(Form::Short(address)))) => (Some(address), None),
+        Some(OrOff(Some(Form::Full(admin)))) => (admin.address, admin.token),
+        None => (None, None),
+    };
+    Ok(Some(Admin {
+        address: address.map_or(SocketAddr::from((Ipv4Addr::LOCALHOST, 9480)), |address| address.0),
+        token: secret(token, &KeyPath::of("admin").key("token"))?,
+    }))
+}
+
+fn store(store: Form<Many<Text>, file::Store>, inputs: &mut Inputs) -> Result<Store, Problem> {
+    let at = KeyPath::of("store");
+    let store = match store {
+        Form::Short(url) => file::Store { url, ..file::Store::default() },
+        Form::Full(store) => store,
+    };
+    let urls: Vec<_> = store.url.iter().map(|url| expand(&url.0, &at)).collect::<Result<_, _>>()?;
+    if urls.is_empty() || urls.iter().any(|url| redis::Client::open(url.as_str()).is_err()) {
+        return Err(
+            at.problem("expected a URL such as redis://:password@127.0.0.1:6379, or rediss://")
+        );
+    }
+    let prefix = store.prefix.map_or("sluicegate".into(), |prefix| prefix.0);
+    if prefix.contains(['{', '}']) {
+        return Err(at.key("prefix").problem("braces would put every key on one Cluster node"));
+    }
+    let (master, password) = store.sentinel.map(|s| (s.master.0, s.password)).unzip();
+    Ok(Store {
+        urls,
+        timeout: timeout(store.timeout, 250 * MILLISECOND, &at.key("timeout"))?,
+        prefix: prefix.trim_end_matches(':').into(),
+        on_failure: store.on_failure.unwrap_or_default(),
+        sentinel_master: master,
+        sentinel_password: secret(password.flatten(), &at.key("sentinel").key("password"))?,
+        ca_pem: store.ca_file.map(|path| inputs.read(&path.0, &at.key("ca_file"))).transpose()?,
+    })
+}
+
+fn access_log(target: &str, inputs: &Inputs) -> Result<LogTarget, Problem> {
+    match target {
+        "stdout" => Ok(LogTarget::Stdout),
+        "true" | "on" | "stderr" | "" => {
+            Err(Problem::under(&["access_log"], "expected `stdout`, a path or `off`"))
+        }
+        path => Ok(LogTarget::File(inputs.locate(path))),
+    }
+}
+
+fn cors_origins(cors: file::Cors) -> Result<Vec<String>, Problem> {
+    let origin = |Text(origin): &Text| {
+        let origin = origin.trim_end_matches('/').to_ascii_lowercase();
+        let host = origin.split_once("://").map(|(_, host)| host);
+        if origin == "*" || host.is_some_and(|host| !host.contains(['/', '*'])) {
+            return Ok(origin);
+        }
+        let advice = format!("`{origin}` is not an origin such as https://app.example.com, or `*`");
+        Err(KeyPath::of("cors").key("origins").problem(advice))
+    };
+    cors.origins.iter().map(origin).collect()
+}
+
+fn events(events: file::Events) -> Result<Events, Problem> {
+    let at = KeyPath::of("events");
+    Ok(Events {
+        capacity: within(events.capacity, 1, MAX_EVENTS, &at.key("capacity"))?.unwrap_or(100),
+        window: timeout(events.window, 60 * SECOND, &at.key("window"))?,
+    })
+}
+
+fn jwt(jwt: file::Jwt, inputs: &mut Inputs) -> Result<Jwt, Problem> {
+    let at = KeyPath::of("jwt");
+    let jwks_at = at.key("jwks");
+    let keys = match (secret(jwt.jwks, &jwks_at)?, secret(jwt.secret, &at.key("secret"))?) {
+        (Some(url), None) if url.contains("://") => {
+            let (origin, uri) = Origin::split(&url).map_err(|cause| jwks_at.problem(cause))?;
+            JwtKeys::Url(origin, uri)
+        }
+        (Some(path), None) => JwtKeys::Set(inputs.read(&path, &jwks_at)?),
+        (None, Some(secret)) => JwtKeys::Secret(secret),
+        _ => return Err(at.problem("give either `jwks` or `secret`")),
+    };
+    Ok(Jwt { keys, issuers: texts(jwt.issuer), audiences: texts(jwt.audience) })
+}
+
+fn tiers(tiers: file::Tiers, inputs: &mut Inputs) -> Result<Tiers, Problem> {
+    let at = KeyPath::of("tiers");
+    let order = texts(Some(Many(tiers.order)));
+    if !(1..=MAX_TIERS).contains(&order.len()) {
+        return Err(at.key("order").problem(format!("list between 1 and {MAX_TIERS} tiers")));
+    }
+    for (index, name) in order.iter().enumerate() {
+        services::check_name(name, &at.key("order").index(index))?;
+        if order[..index].contains(name) {
+            return Err(at.key("order").problem(format!("`{name}` is listed twice")));
+        }
+    }
+    let advice = match (&tiers.by, tiers.members.is_some()) {
+        (Source::Tier | Source::Param(_), _) => Some("this source cannot tell a client's tier"),
+        (Source::Jwt(_), _) | (_, true) => None,
+        (Source::Header(_), _) if tiers.trust_header == Some(Flag(true)) => None,
+        (Source::Header(_), _) => Some(
+            "any client could claim a tier; list `members`, or set `trust_header: true` \
+             if a proxy in front always sets this header",
+        ),
+        _ => Some("any client could claim a tier; list `members`"),
+    };
+    if let Some(advice) = advice {
+        return Err(at.key("by").problem(advice));
+    }
+    let members =
+        tiers.members.map(|listed| members(listed, &tiers.by, &order, inputs)).transpose()?;
+    Ok(Tiers { by: tiers.by, order, members })
+}
+
+fn members(
+    listed: Named<Form<Many<Text>, file::MemberFile>>,
+    by: &Source,
+    order: &[String],
+    inputs: &mut Inputs,
+) -> Result<Vec<Vec<String>>, Problem> {
+    let at = KeyPath::of("tiers").key("members");
+    let mut members = vec![Vec::new(); order.len()];
+    for (name, values) in listed.0 {
+        let at = at.key(&name);
+        let tier = tier_index(&name, order, &at)?;
+        members[tier] = match values {
+            Form::Short(values) => {
+                values.iter().map(|v| expand(&v.0, &at)).collect::<Result<_, _>>()?
+            }
+            Form::Full(named) => {
+                let text = inputs.read(&named.file.0, &at)?;
+                let lines = text.split(['\n', '\r']).filter(|line| !line.trim().starts_with('#'));
+                let values = lines.map(|line| line.split(" #").next().unwrap_or(line).trim());
+                values
+                    .map(|v| v.trim_matches('"'))
+                    .filter(|v| !v.is_empty())
+                    .map(String::from)
+                    .collect()
+            }
+        };
+        if *by == Source::Ip {
+            let parsed =
+                members[tier].iter().try_for_each(|value| value.parse::<Network>().map(drop));
+            parsed.map_err(|cause| at.problem(cause))?;
+        }
+    }
+    let mut seen = HashMap::new();
+    for (tier, values) in members.iter().enumerate() {
+        for (index, value) in values.iter().enumerate() {
+            if let Some(other) = seen.insert(value, tier).filter(|&other| other != tier) {
+                let message = format!("member {} is also in `{}`", index + 1, order[other]);
+                return Err(at.key(&order[tier]).problem(message));
+            }
+        }
+    }
+    Ok(members)
+}
+
+pub(super) fn tier_index(name: &str, order: &[String], at: &KeyPath) -> Result<usize, Problem> {
+    order.iter().position(|tier| tier == name).ok_or_else(|| {
+        let known = order.iter().map(String::as_str).filter(|tier| !tier.is_empty());
+        at.problem(format!("unknown tier `{name}`; {}", suggest(name, known)))
+    })
+}
+
+/// The two built-in handlers, then those registered from Rust, then the file's.
+fn handlers(
+    defined: Named<file::Handler>,
+    registered: &[&str],
+    defaults: &Upstream,
+) -> Result<Vec<Handler>, Problem> {
+    let plain = |name: &str| Handler {
+        name: name.into(),
+        log: name == "log",
+        status: None,
+        headers: Vec::new(),
+        body: None,
+        upstream: None,
+    };
+    let built_in = ["default", "log"];
+    let registered = registered.iter().filter(|name| !built_in.contains(name));
+    let mut handlers = Vec::from_iter(built_in.iter().chain(registered).map(|name| plain(name)));
+    for (name, handler) in defined.0 {
+        let at = KeyPath::of("handlers").key(&name);
+        if handlers.iter().any(|known| known.name == name) {
+            return Err(at.problem(format!("`{name}` is built in; choose another name")));
+        }
+        if handler.upstream.is_some() && (handler.status.is_some() || handler.body.is_some()) {
+            return Err(
+                at.problem("a handler with an `upstream` takes its status and body from there")
+            );
+        }
+        let status = within(handler.status, 200, 599, &at.key("status"))?;
+        let origins = handler.upstream.map(|urls| services::origins(&urls, &at)).transpose()?;
+        let headers = handler.headers.unwrap_or_default().0.into_iter().map(|(name, value)| {
+            let at = at.key("headers").key(&name);
+            let name: HeaderName = name.parse().map_err(|cause| at.problem(cause))?;
+            if [header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::CONNECTION]
+                .contains(&name)
+            {
+                return Err(at.problem("the proxy sets this header itself"));
+            }
+            let sample = Placeholders { retry_after: 0, limit: "", service: "", method: "" };
+            HeaderValue::try_from(value.render(&sample)).map_err(|cause| at.problem(cause))?;
+            Ok((name, value))
+        });
+        handlers.push(Handler {
+            log: handler.log == Some(Flag(true)),
+            status: status.and_then(|status| StatusCode::from_u16(status as u16).ok()),
+            headers: headers.collect::<Result<_, _>>()?,
+            body: handler.body,
+            upstream: origins.map(|origins| Upstream { origins, ..defaults.clone() }),
+            name,
+        });
+    }
+    Ok(handlers)
+}
