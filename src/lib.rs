@@ -2,6 +2,8 @@
 mod limit;
 mod pace;
 mod config;
+mod observe;
+mod store;
 
 /// Settings that make a property test repeat exactly.
 #[cfg(test)]

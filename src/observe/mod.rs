@@ -1,0 +1,18 @@
+//! Metrics, events and the access log.
+
+mod access_log;
+mod events;
+mod exposition;
+mod last_minute;
+mod offenders;
+mod record;
+mod stats;
+
+pub(crate) use access_log::AccessLog;
+pub(crate) use events::{Event, Namespace, Published, ServiceEvents};
+pub use events::{EventPage, EventsCache};
+pub(crate) use exposition::{Exposition, Family};
+pub(crate) use last_minute::LastMinute;
+pub(crate) use offenders::{Offender, Offenders};
+pub(crate) use record::{Fingerprint, Millis, Outcome, Record, timestamp};
+pub(crate) use stats::{LimitStats, MethodStats, RefusalCounts};

@@ -1,0 +1,264 @@
+-- Applies one bundle of jobs. Its algorithms mean what those in `limit/` do, and `wire.rs` gives
+-- the layout of the arguments and the reply. Times are microseconds on this server's clock.
+--
+-- KEYS[1] holds the sender's last reply, so that a bundle sent twice is applied once.
+local pack, unpack_at, floor, ceil, min, max = struct.pack, struct.unpack, math.floor, math.ceil, math.min, math.max
+local TAKE, CHARGE, REFUND, RESET = 0, 1, 2, 4
+local ON_RELEASE, NEVER = -1, -2
+local LEASE, SLICES = 8000000, 50
+
+local stored = redis.call('MGET', unpack(KEYS))
+local serial, input = ARGV[1], ARGV[2]
+if stored[1] and string.sub(stored[1], 1, 8) == serial then
+  return string.sub(stored[1], 9)
+end
+local time = redis.call('TIME')
+local now = time[1] * 1000000 + time[2]
+local holder, rule_count, job_count, at = unpack_at('<dHH', input)
+
+-- An algorithm has: load(text, rule, held) -> state, with `used` and whatever else it needs;
+-- wait(state, rule, amount); charge and refund; room(state, rule) -> next, full;
+-- and save(state) -> text, microseconds to live, or nothing when the key is fresh.
+
+local function add(state, _, amount) state.used = state.used + amount end
+
+-- Each holder has a count and a lease. A holder states its own count, so no error outlasts a call.
+local slots = {
+  load = function(text, _, held)
+    local state = { used = held, own = held, others = '', expires = 0 }
+    for offset = 1, text and #text or 0, 24 do
+      local who, count, expires = unpack_at('<ddd', text, offset)
+      if who ~= holder and expires > now then
+        state.used, state.expires = state.used + count, max(state.expires, expires)
+        state.others = state.others .. string.sub(text, offset, offset + 23)
+      end
+    end
+    return state
+  end,
+  wait = function(state, rule, amount) return state.used + amount > rule.capacity and ON_RELEASE or 0 end,
+  charge = function(state, _, amount) state.used, state.own = state.used + amount, state.own + amount end,
+  refund = function(state, _, amount)
+    amount = min(amount, state.own)
+    state.used, state.own = state.used - amount, state.own - amount
+  end,
+  room = function() return 0, 0 end,
+  save = function(state)
+    if state.own > 0 then return state.others .. pack('<ddd', holder, state.own, now + LEASE), LEASE end
+    if state.used > 0 then return state.others, state.expires - now end
+  end,
+}
+
+-- `used` is whole tokens, and -1 once the beat has stopped. `part` is the progress toward the
+-- next token, which takes `unit`, at `step` each microsecond.
+local function refill(state, till)
+  if till <= state.at then return end
+  local part = state.part + (till - state.at) * state.step
+  local tokens = floor(part / state.unit)
+  state.at, state.used, state.part = till, state.used - tokens, max(part - tokens * state.unit, 0)
+  if state.used < 0 then state.used, state.part = -1, 0 end
+end
+
+local function bucket_wait(state, rule, amount)
+  local over = max(state.used, 0) + amount - rule.capacity
+  return over > 0 and ceil((over * state.unit - state.part) / state.step) or 0
+end
+
+local token_bucket = {
+  load = function(text, rule)
+    local state = { used = -1, part = 0, at = now, unit = rule.a, step = rule.b }
+    if text then
+      state.used, state.part, state.at, state.unit, state.step = unpack_at('<ddddd', text)
+      if state.unit ~= rule.a or state.step ~= rule.b then
+        refill(state, now - rule.age)
+        state.part, state.unit, state.step = floor(state.part / state.unit * rule.a), rule.a, rule.b
+        state.changed = true
+      end
+      refill(state, now)
+    end
+    return state
+  end,
+  wait = bucket_wait,
+  charge = function(state, _, amount) state.used = max(state.used, 0) + amount end,
+  refund = function(state, _, amount)
+    state.used = state.used - amount
+    if state.used <= 0 then state.used, state.part = -1, 0 end
+  end,
+  room = function(state, rule)
+    local remaining = max(rule.capacity - max(state.used, 0), 0)
+    return bucket_wait(state, rule, min(rule.capacity, remaining + 1)), bucket_wait(state, rule, rule.capacity)
+  end,
+  save = function(state)
+    if state.used < 0 then return end
+    return pack('<ddddd', state.used, state.part, state.at, state.unit, state.step),
+      (state.used + 1) * state.unit / state.step
+  end,
+}
+
+-- Fixed windows and quotas differ only in when they close.
+local function window(closes)
+  return {
+    load = function(text, rule)
+      if text then
+        local used, opened, closed = unpack_at('<ddd', text)
+        local closing = closes(rule, opened, closed)
+        if closed > now - rule.age and closing > now then
+          return { used = used, opened = opened, closes = closing, changed = closing ~= closed }
+        end
+      end
+      return { used = 0, opened = now, closes = closes(rule, now) }
+    end,
+    wait = function(state, rule, amount) return state.used + amount > rule.capacity and state.closes - now or 0 end,
+    charge = add,
+    refund = function(state, rule, amount, charged)
+      if charged >= state.opened then state.used = max(state.used - amount, 0) end
+      if state.used == 0 then state.opened, state.closes = now, closes(rule, now) end
+    end,
+    room = function(state)
+      local left = state.used > 0 and state.closes - now or 0
+      return left, left
+    end,
+    save = function(state)
+      if state.used > 0 then return pack('<ddd', state.used, state.opened, state.closes), state.closes - now end
+    end,
+  }
+end
+
+local fixed_window = window(function(rule, opened) return opened + rule.a end)
+-- `a` and `b` are the next two resets, as the sender saw them a moment ago.
+local quota = window(function(rule, _, closed)
+  if closed and closed <= now then return closed end
+  return rule.a > now and rule.a or rule.b
+end)
+
+-- `times` and `counts` are the marks, oldest first.
+local function sliding_wait(state, rule, amount)
+  local over = state.used + amount - rule.capacity
+  for index, count in ipairs(over > 0 and state.counts or {}) do
+    over = over - count
+    if over <= 0 then return state.times[index] + rule.a - now end
+  end
+  return 0
+end
+
+local sliding_window = {
+  load = function(text, rule)
+    local state = { used = 0, times = {}, counts = {}, period = rule.a }
+    local period = text and unpack_at('<d', text)
+    for offset = 9, text and #text or 0, 16 do
+      local marked, count = unpack_at('<dd', text, offset)
+      if marked + rule.a > now and marked + period > now - rule.age then
+        local index = #state.times + 1
+        state.times[index], state.counts[index], state.used = marked, count, state.used + count
+      end
+    end
+    state.changed = text and period ~= rule.a
+    return state
+  end,
+  wait = sliding_wait,
+  charge = function(state, rule, amount)
+    local slice, last = ceil(rule.a / SLICES), #state.times
+    if last > 0 and floor(now / slice) <= floor(state.times[last] / slice) then
+      state.times[last], state.counts[last] = max(now, state.times[last]), state.counts[last] + amount
+    else
+      state.times[last + 1], state.counts[last + 1] = now, amount
+    end
+    state.used = state.used + amount
+  end,
+  refund = function(state, rule, amount, charged)
+    for index, marked in ipairs(charged + rule.a > now and state.times or {}) do
+      if marked >= charged then
+        amount = min(amount, state.counts[index])
+        state.counts[index], state.used = state.counts[index] - amount, state.used - amount
+        if state.counts[index] == 0 then
+          table.remove(state.times, index)
+          table.remove(state.counts, index)
+        end
+        return
+      end
+    end
+  end,
+  room = function(state, rule)
+    if state.used == 0 then return 0, 0 end
+    local remaining = max(rule.capacity - state.used, 0)
+    return sliding_wait(state, rule, min(rule.capacity, remaining + 1)), state.times[#state.times] + rule.a - now
+  end,
+  save = function(state)
+    if state.used == 0 then return end
+    local parts = { pack('<d', state.period) }
+    for index, marked in ipairs(state.times) do parts[index + 1] = pack('<dd', marked, state.counts[index]) end
+    return table.concat(parts), state.times[#state.times] + state.period - now
+  end,
+}
+
+local algorithms = { slots, token_bucket, fixed_window, sliding_window, quota }
+local rules = {}
+for index = 1, rule_count do
+  local kind, capacity, a, b, age
+  kind, capacity, a, b, age, at = unpack_at('<Bdddd', input, at)
+  rules[index] = { algorithm = algorithms[kind], capacity = capacity, a = a, b = b, age = age }
+end
+
+local states, loaded_by = {}, {}
+
+-- Milliseconds to live, with a second to spare, and few enough digits to print as an integer.
+local function lifetime(micros) return min(floor(micros / 1000) + 1000, 9e13) end
+
+local function state_of(key, rule, held)
+  local state, previous = states[key], loaded_by[key]
+  if previous ~= rule then
+    -- One bundle can hold a key under two tiers' rules.
+    local text, changed = stored[key], false
+    if previous then text, held, changed = previous.algorithm.save(state), state.own, state.changed end
+    state = rule.algorithm.load(text, rule, held)
+    state.changed = state.changed or changed or rule.algorithm == slots
+    states[key], loaded_by[key] = state, rule
+  end
+  return state
+end
+
+local reply, size = { pack('<d', now) }, 1
+local job_states, job_rules, amounts, waits = {}, {}, {}, {}
+for _ = 1, job_count do
+  local action, count, granted
+  action, count, at = unpack_at('<BB', input, at)
+  granted = true
+  for index = 1, count do
+    local key, rule, dry_run, amount, extra
+    key, rule, dry_run, amount, extra, at = unpack_at('<HHBdd', input, at)
+    rule = rules[rule]
+    if action == RESET then stored[key], loaded_by[key] = false, nil end
+    local state, wait = state_of(key, rule, extra), 0
+    if action == TAKE then
+      wait = max(amount, 1) > rule.capacity and NEVER or rule.algorithm.wait(state, rule, amount)
+      granted = granted and (wait == 0 or dry_run == 1)
+    elseif action == REFUND then
+      rule.algorithm.refund(state, rule, amount, extra)
+    end
+    state.changed = state.changed or action == REFUND or action == RESET
+    job_states[index], job_rules[index], amounts[index], waits[index] = state, rule, amount, wait
+  end
+  for index = 1, count do
+    local state, rule, wait = job_states[index], job_rules[index], waits[index]
+    if action <= CHARGE and granted and wait == 0 and amounts[index] > 0 then
+      rule.algorithm.charge(state, rule, amounts[index])
+      state.changed = true
+    end
+    size = size + 1
+    reply[size] = pack('<dddd', wait, max(rule.capacity - max(state.used, 0), 0), rule.algorithm.room(state, rule))
+  end
+end
+
+-- This write comes first: a server that is out of memory refuses only a script's first.
+reply = table.concat(reply)
+redis.call('SET', KEYS[1], serial .. reply, 'PX', ARGV[3])
+for key, rule in pairs(loaded_by) do
+  if states[key].changed then
+    local text, lives = rule.algorithm.save(states[key])
+    if text then
+      redis.call('SET', KEYS[key], text, 'PX', string.format('%d', lifetime(lives)))
+    else
+      redis.call('DEL', KEYS[key])
+    end
+  end
+end
+return reply

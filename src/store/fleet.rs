@@ -1,0 +1,198 @@
+//! This process's standing with the store: whether it is up, and who else is there.
+
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::{RedisResult, Script};
+
+use super::connection::{self, Connection, Master};
+use super::wire::{Call, Caller, GROUPS};
+use crate::config;
+use crate::limit::{MILLISECOND, Micros, SECOND};
+use crate::pace::clock;
+
+/// The version of the keys' names and values. It is part of every key.
+const FORMAT: &str = "v1";
+/// A replica that has not signed in for this long is no longer counted.
+const ALIVE_SECONDS: u64 = 5;
+/// What is not on a request's path may take this long, or the timeout if that is longer.
+const PATIENCE: Micros = 2 * SECOND;
+
+pub(crate) struct Fleet {
+    pub settings: config::Store,
+    pub(super) prefix: String,
+    pub(super) decide: Script,
+    heartbeat: Script,
+    replica: u64,
+    secret_check: u64,
+    /// The breaker. Any failure opens it, and only a heartbeat closes it.
+    up: AtomicBool,
+    replicas: AtomicU64,
+    strangers: AtomicU64,
+    /// The store's clock less this process's.
+    clock_offset: AtomicI64,
+    master: Mutex<Option<Master>>,
+    /// Rises when connections made before must not be used again.
+    generation: AtomicU64,
+    control: Mutex<Option<Link>>,
+}
+
+/// A connection, with the generation that it was made in.
+#[derive(Clone)]
+pub(super) struct Link(pub u64, pub Connection);
+
+/// An identity that fits a Lua number.
+pub(super) fn random_id() -> u64 {
+    use std::hash::BuildHasher;
+    std::hash::RandomState::new().hash_one(std::process::id()) >> 12
+}
+
+impl Fleet {
+    /// Connects to nothing yet. `secret_check` differs between replicas whose secrets do.
+    pub fn new(settings: config::Store, secret_check: u64) -> Self {
+        Self {
+            prefix: format!("{}:{FORMAT}", settings.prefix),
+            settings,
+            decide: Script::new(include_str!("decide.lua")),
+            heartbeat: Script::new(include_str!("heartbeat.lua")),
+            replica: random_id(),
+            secret_check,
+            up: AtomicBool::new(true),
+            replicas: AtomicU64::new(1),
+            strangers: AtomicU64::new(0),
+            clock_offset: AtomicI64::new(0),
+            master: Mutex::new(None),
+            generation: AtomicU64::new(0),
+            control: Mutex::new(None),
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.up.load(Relaxed)
+    }
+
+    /// The replicas last seen, this one included.
+    pub fn replicas(&self) -> u64 {
+        self.replicas.load(Relaxed)
+    }
+
+    /// How many of them have another `key_secret`.
+    pub fn strangers(&self) -> u64 {
+        self.strangers.load(Relaxed)
+    }
+
+    pub(super) fn caller(&self, holder: u64, serial: u64) -> Caller<'_> {
+        let now = clock::steady();
+        Caller {
+            prefix: &self.prefix,
+            holder,
+            serial,
+            keep_ms: (self.settings.timeout + PATIENCE) / MILLISECOND,
+            now,
+            store_now: now.saturating_add_signed(self.clock_offset.load(Relaxed)),
+        }
+    }
+
+    /// Opens the breaker.
+    pub(super) fn fail(&self, cause: impl Display) {
+        self.generation.fetch_add(1, Relaxed);
+        if self.up.swap(false, Relaxed) {
+            let policy = format!("{:?}", self.settings.on_failure).to_lowercase();
+            tracing::error!("the store is down, so `on_failure: {policy}` applies: {cause}");
+        }
+    }
+
+    /// The connection in `slot`, made anew if there is none or it is out of date.
+    pub(super) async fn connect(&self, slot: &mut Option<Link>) -> RedisResult<Connection> {
+        let generation = self.generation.load(Relaxed);
+        if let Some(Link(made_in, connection)) = slot
+            && *made_in == generation
+        {
+            return Ok(connection.clone());
+        }
+        *slot = None;
+        let master = self.master.lock().clone();
+        let connection = Connection::open(&self.settings, master.as_ref()).await?;
+        Ok(slot.insert(Link(generation, connection)).1.clone())
+    }
+
+    /// Runs `work` on the connection for all that is not a decision, in bounded time.
+    pub(super) async fn control<T, F>(&self, work: impl FnOnce(Connection) -> F) -> RedisResult<T>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
+        let mut link = self.control.lock().clone();
+        let patience = Duration::from_micros(PATIENCE.max(self.settings.timeout));
+        let attempt = async { work(self.connect(&mut link).await?).await };
+        let result = tokio::time::timeout(patience, attempt).await;
+        let result = result.unwrap_or_else(|elapsed| Err(std::io::Error::from(elapsed).into()));
+        *self.control.lock() = link.filter(|_| result.is_ok());
+        result
+    }
+
+    /// Signs in, follows a failover, and closes the breaker if the store answers again.
+    pub async fn beat(&self) {
+        if let Some(name) = &self.settings.sentinel_master {
+            match connection::find_master(&self.settings, name).await {
+                Ok(master) => {
+                    if self.master.lock().replace(master.clone()) != Some(master) {
+                        self.generation.fetch_add(1, Relaxed);
+                    }
+                }
+                Err(cause) if self.master.lock().is_none() => return self.fail(cause),
+                // The master may well outlive its Sentinels.
+                Err(_) => {}
+            }
+        }
+        let was_up = self.is_up();
+        let mut signed = self.sign(ALIVE_SECONDS, !was_up).await;
+        if signed.as_ref().is_err_and(|error| !error.is_timeout()) {
+            // The connection may only have been closed while idle.
+            signed = self.sign(ALIVE_SECONDS, !was_up).await;
+        }
+        let (replicas, strangers, store_now) = match signed {
+            Ok(seen) => seen,
+            Err(cause) => return self.fail(cause),
+        };
+        self.clock_offset.store(store_now - clock::steady() as i64, Relaxed);
+        // After an outage the others need a moment to sign in again.
+        if was_up {
+            self.replicas.store(replicas.max(1), Relaxed);
+        }
+        if self.strangers.swap(strangers, Relaxed) == 0 && strangers > 0 {
+            tracing::error!(
+                "{strangers} of {replicas} replicas have another `key_secret`, \
+                 so they count each client apart"
+            );
+        }
+        if !was_up {
+            self.up.store(true, Relaxed);
+            tracing::info!("the store is up again");
+        }
+    }
+
+    /// Signs out, so that the others' shares grow at once.
+    pub async fn leave(&self) {
+        if self.is_up() {
+            let _ = self.sign(0, false).await;
+        }
+    }
+
+    /// With `probe`, first makes sure that every node of a Cluster takes decisions.
+    async fn sign(&self, alive_seconds: u64, probe: bool) -> RedisResult<(u64, u64, i64)> {
+        self.control(|mut connection| async move {
+            let groups = if matches!(connection, Connection::Cluster(_)) { GROUPS } else { 1 };
+            let caller = self.caller(self.replica, clock::steady());
+            for group in (0..groups).filter(|_| probe) {
+                let command = Call::default().command(self.decide.get_hash(), group, caller);
+                connection.evaluate(&self.decide, &command).await?;
+            }
+            let mut call = self.heartbeat.key(format!("{}:replicas", self.prefix));
+            call.arg(self.replica).arg(self.secret_check).arg(alive_seconds);
+            call.invoke_async(&mut connection).await
+        })
+        .await
+    }
+}

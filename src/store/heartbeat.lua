@@ -1,0 +1,17 @@
+-- Signs a replica in, or out when ARGV[3] is 0.
+-- ARGV: the replica, a check value of its key secret, and how many seconds it counts as alive.
+-- Returns the live replicas, how many of them have another secret, and this server's time.
+local time = redis.call('TIME')
+local now = tonumber(time[1])
+redis.call('HSET', KEYS[1], ARGV[1], (now + ARGV[3]) .. ' ' .. ARGV[2])
+redis.call('EXPIRE', KEYS[1], 10)
+local fields, live, strangers = redis.call('HGETALL', KEYS[1]), 0, 0
+for index = 1, #fields, 2 do
+  local expires, check = string.match(fields[index + 1], '(%d+) (.*)')
+  if tonumber(expires) <= now then
+    redis.call('HDEL', KEYS[1], fields[index])
+  else
+    live, strangers = live + 1, strangers + (check == ARGV[2] and 0 or 1)
+  end
+end
+return { live, strangers, now * 1000000 + time[2] }
