@@ -4,6 +4,8 @@ mod pace;
 mod config;
 mod observe;
 mod store;
+mod admission;
+mod rules;
 
 /// Settings that make a property test repeat exactly.
 #[cfg(test)]

@@ -1,0 +1,46 @@
+//! Whom a request is from.
+
+use std::net::{IpAddr, SocketAddr};
+
+use http::{HeaderMap, HeaderName};
+
+use super::Fingerprinter;
+use crate::config::Network;
+
+pub(crate) static X_FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Client {
+    pub ip: IpAddr,
+    pub fingerprint: u64,
+}
+
+impl Client {
+    pub fn new(ip: IpAddr, fingerprinter: &Fingerprinter) -> Self {
+        Self { ip: ip.to_canonical(), fingerprint: fingerprinter.address(ip) }
+    }
+}
+
+/// The client behind a trusted `peer`: the nearest untrusted address in `X-Forwarded-For`, or the
+/// farthest if all are trusted. Nothing beyond an entry that is not an address is believed.
+pub(crate) fn forwarded_client(peer: IpAddr, headers: &HeaderMap, trusted: &[Network]) -> IpAddr {
+    let lines = headers.get_all(&X_FORWARDED_FOR).into_iter().rev();
+    let entries = lines.flat_map(|line| line.as_bytes().rsplit(|&byte| byte == b','));
+    let mut client = peer;
+    for address in
+        entries.map(<[u8]>::trim_ascii).filter(|e| !e.is_empty()).map_while(parse_address)
+    {
+        client = address;
+        if !Network::any_contains(trusted, address) {
+            break;
+        }
+    }
+    client
+}
+
+fn parse_address(entry: &[u8]) -> Option<IpAddr> {
+    let entry = str::from_utf8(entry).ok()?;
+    let with_port = || entry.parse::<SocketAddr>().map(|address| address.ip());
+    let address = entry.trim_matches(['[', ']']).parse().or_else(|_| with_port());
+    address.ok().map(|address: IpAddr| address.to_canonical())
+}

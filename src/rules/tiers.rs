@@ -1,0 +1,58 @@
+//! Which tier a client is in.
+
+use std::net::IpAddr;
+
+use hashbrown::HashMap;
+use ipnet::IpNet;
+
+use super::Fingerprinter;
+use super::table::normal_value;
+use crate::config::{self, Network, Source};
+
+pub(super) struct Tiers {
+    /// An index into the table's sources.
+    pub by: usize,
+    /// Everyone else's.
+    pub last: u8,
+    /// Whether clients are listed, and not just named by the source.
+    pub has_members: bool,
+    by_fingerprint: HashMap<u64, u8>,
+    by_network: HashMap<IpNet, u8>,
+    /// The lengths of those networks, longest first.
+    prefix_lengths: Vec<u8>,
+}
+
+impl Tiers {
+    pub fn new(tiers: &config::Tiers, by: usize, fingerprinter: &Fingerprinter) -> Self {
+        let names = Vec::from_iter(tiers.order.iter().map(|name| vec![name.clone()]));
+        let members = (0u8..).zip(tiers.members.as_ref().unwrap_or(&names));
+        let members =
+            members.flat_map(|(tier, values)| values.iter().map(move |value| (value, tier)));
+        let (mut by_fingerprint, mut by_network) = (HashMap::new(), HashMap::new());
+        for (value, tier) in members {
+            match (tiers.by == Source::Ip).then(|| value.parse()) {
+                Some(Ok(Network(network))) => by_network.insert(network.trunc(), tier),
+                _ => by_fingerprint
+                    .insert(fingerprinter.value(&normal_value(&tiers.by, value)), tier),
+            };
+        }
+        let lengths =
+            std::collections::BTreeSet::from_iter(by_network.keys().map(IpNet::prefix_len));
+        Self {
+            by,
+            last: tiers.order.len() as u8 - 1,
+            has_members: tiers.members.is_some(),
+            by_fingerprint,
+            by_network,
+            prefix_lengths: lengths.into_iter().rev().collect(),
+        }
+    }
+
+    /// The tier that lists this value of the source, or this address.
+    pub fn find(&self, fingerprint: u64, ip: IpAddr) -> Option<u8> {
+        let mut networks =
+            self.prefix_lengths.iter().filter_map(|&length| IpNet::new(ip, length).ok());
+        let by_network = || networks.find_map(|network| self.by_network.get(&network.trunc()));
+        self.by_fingerprint.get(&fingerprint).or_else(by_network).copied()
+    }
+}
