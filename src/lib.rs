@@ -6,6 +6,7 @@ mod observe;
 mod store;
 mod admission;
 mod rules;
+mod proxy;
 
 /// Settings that make a property test repeat exactly.
 #[cfg(test)]

@@ -1,0 +1,111 @@
+//! HTTP/2 from a client.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::rc::Rc;
+use std::task::Poll;
+
+use futures_util::task::AtomicWaker;
+use hyper::server::conn::http2;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+
+use super::session::Session;
+use super::wire::WireIo;
+use crate::limit::{Micros, SECOND};
+use crate::pace::{Alarm, clock};
+use crate::proxy::request;
+
+const MAX_STREAMS: u32 = 256;
+const STREAM_WINDOW: u32 = 512 << 10;
+/// Several streams' worth, so that uploads which wait in a queue do not hold up the others.
+const CONNECTION_WINDOW: u32 = 16 * STREAM_WINDOW;
+/// How long an idle client has to acknowledge a GOAWAY.
+const FAREWELL: Micros = SECOND;
+
+/// Runs each stream in a task, and ends one whose client has stopped reading it.
+#[derive(Clone)]
+struct Streams {
+    session: Rc<Session>,
+    /// The connection's task, which must learn when the last stream has ended.
+    connection: Rc<AtomicWaker>,
+}
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {
+    fn execute(&self, stream: F) {
+        let Self { session, connection } = self.clone();
+        let (mut stream, mut alarm, mut deadline) = (Box::pin(stream), Alarm::default(), None);
+        // With its flow-control window shut, hyper does not poll a body, so that cannot time itself.
+        tokio::task::spawn_local(async move {
+            poll_fn(|cx| {
+                session.awaits_reader.set(None);
+                if stream.as_mut().poll(cx).is_ready() {
+                    return Poll::Ready(());
+                }
+                if let Some(awaits_reader) = session.awaits_reader.get() {
+                    deadline = awaits_reader.then(|| clock::steady() + session.bounds.download);
+                }
+                deadline.map_or(Poll::Pending, |deadline| alarm.poll_at(cx, deadline))
+            })
+            .await;
+            drop(stream);
+            if session.busy.get() == 0 {
+                connection.wake();
+            }
+        });
+    }
+}
+
+pub(super) async fn serve(session: &Rc<Session>) {
+    let (shared, task) = (Rc::clone(session), Rc::new(AtomicWaker::new()));
+    session.wire.cork();
+    let connection =
+        http2::Builder::new(Streams { session: Rc::clone(session), connection: Rc::clone(&task) })
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_header_list_size(session.bounds.max_head_size as u32)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .serve_connection(
+                TokioIo::new(WireIo(Rc::clone(&session.wire))),
+                service_fn(move |request| request::serve(Rc::clone(&shared), request)),
+            );
+    let (mut connection, mut farewell_at) = (pin!(connection), None);
+    let is_closed = poll_fn(|cx| {
+        loop {
+            task.register(cx.waker());
+            if connection.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(true);
+            }
+            if let Poll::Ready(Err(_)) = session.wire.poll_uncork(cx) {
+                return Poll::Ready(false);
+            }
+            if let deadline @ Some(_) = session.stall_deadline() {
+                return session.poll_deadline(cx, deadline).map(|()| false);
+            }
+            let idle_since = (session.busy.get() == 0).then(|| session.active_at.get());
+            if let Some(farewell_at) = farewell_at {
+                // The end of a response may still wait in h2's buffer for the client's window.
+                let grace = if session.active_at.get() + FAREWELL > farewell_at {
+                    session.bounds.download
+                } else {
+                    FAREWELL
+                };
+                return session
+                    .poll_deadline(cx, idle_since.map(|since| since.max(farewell_at) + grace))
+                    .map(|()| true);
+            }
+            let deadline = idle_since.map(|since| since + session.bounds.idle);
+            if !session.worker.proxy.is_closing()
+                && session.poll_deadline(cx, deadline).is_pending()
+            {
+                return Poll::Pending;
+            }
+            connection.as_mut().graceful_shutdown();
+            farewell_at = Some(clock::steady());
+        }
+    })
+    .await;
+    if is_closed {
+        session.wire.close(b"", None).await;
+    }
+}

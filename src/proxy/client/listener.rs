@@ -1,0 +1,84 @@
+//! Binds each address once, and hands what it accepts to the least busy worker.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use socket2::{Domain, Socket, Type};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::unconstrained;
+
+use crate::pace::LeadingEdge;
+use crate::proxy::worker::{Accepted, Handover};
+use crate::proxy::{Proxy, WorkerHandle, transport};
+
+/// The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+/// Out of descriptors, accepting fails at once for as long as it is tried.
+const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
+
+/// Without `SO_REUSEPORT`, so that a second process cannot join in and double every limit.
+/// `beside` are the other addresses: `[::]` takes IPv4 too, unless that is listed itself.
+pub(crate) fn bind(
+    address: SocketAddr,
+    beside: &[SocketAddr],
+) -> io::Result<std::net::TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(
+            beside.iter().any(|other| other.is_ipv4() && other.port() == address.port()),
+        )?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    transport::tune((&socket).into())?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket.into())
+}
+
+/// Accepts from the listener with this index in the file, until the proxy closes. It must run on
+/// the first worker's runtime.
+pub(crate) async fn accept(
+    socket: TcpListener,
+    listener: usize,
+    proxy: Arc<Proxy>,
+    workers: Vec<WorkerHandle>,
+) {
+    let complaints = LeadingEdge::new(Duration::from_secs(10));
+    let hand_over = |(socket, peer): (TcpStream, SocketAddr)| {
+        let (index, worker) =
+            workers.iter().enumerate().min_by_key(|(_, worker)| worker.load.load(Relaxed))?;
+        let socket = if index == 0 {
+            Handover::Registered(socket)
+        } else {
+            Handover::Bare(socket.into_std().ok()?)
+        };
+        worker.load.fetch_add(1, Relaxed);
+        worker.inbox.send(Accepted { socket, peer, listener }).ok()
+    };
+    let accepting = async {
+        loop {
+            match socket.accept().await {
+                Ok(accepted) => _ = hand_over(accepted),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if complaints.try_fire() {
+                        tracing::error!("cannot accept connections: {error}");
+                    }
+                    tokio::time::sleep(PAUSE_AFTER_ERROR).await;
+                }
+            }
+        }
+    };
+    tokio::select! {
+        () = accepting => {}
+        () = proxy.closing() => {}
+    }
+    // Closing the socket would reset those that the kernel has already let in.
+    let waiting = std::iter::from_fn(|| unconstrained(socket.accept()).now_or_never()?.ok());
+    waiting.take(BACKLOG as usize).for_each(|accepted| _ = hand_over(accepted));
+}

@@ -1,0 +1,216 @@
+//! What the requests on one connection share.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+
+use http::{HeaderMap, HeaderValue};
+
+use super::Tunnel;
+use super::wire::Wire;
+use crate::config::{Bounds, Network};
+use crate::limit::Micros;
+use crate::observe::{Millis, Namespace, Outcome, Record, timestamp};
+use crate::pace::{Alarm, clock};
+use crate::proxy::Plan;
+use crate::proxy::transport::Transport;
+use crate::proxy::worker::Worker;
+use crate::rules::{Client, X_FORWARDED_FOR, forwarded_client};
+
+pub(in crate::proxy) struct Session {
+    pub worker: Rc<Worker>,
+    pub wire: Rc<Wire>,
+    pub is_tls: bool,
+    peer: Client,
+    pub peer_text: HeaderValue,
+    pub(super) bounds: Bounds,
+    /// When a request last ended, or else when the connection opened.
+    pub active_at: Cell<Micros>,
+    /// Set as a response moves: true if it now waits for its client, false if for its upstream.
+    pub awaits_reader: Cell<Option<bool>>,
+    /// Requests, and their uploads, that have not ended.
+    pub(super) busy: Cell<u32>,
+    pub(super) requests: Cell<u64>,
+    /// Whether the latest request came with a body, which the client may still be sending.
+    pub(super) may_be_uploading: Cell<bool>,
+    pub(super) tunnel: RefCell<Option<Box<Tunnel>>>,
+    alarm: RefCell<Alarm>,
+    last_host: RefCell<Option<HeaderValue>>,
+}
+
+/// Keeps its session from counting as idle.
+pub(in crate::proxy) struct Busy(Rc<Session>);
+
+impl Session {
+    pub(super) fn new(
+        worker: Rc<Worker>,
+        transport: Transport,
+        peer: IpAddr,
+        plan: &Plan,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            worker,
+            is_tls: matches!(transport, Transport::Tls(_)),
+            wire: Wire::new(transport),
+            peer: Client::new(peer, &plan.rules.fingerprinter),
+            peer_text: HeaderValue::try_from(peer.to_string())
+                .unwrap_or(HeaderValue::from_static("unknown")),
+            bounds: plan.rules.config.bounds,
+            active_at: clock::steady().into(),
+            awaits_reader: None.into(),
+            busy: 0.into(),
+            requests: 0.into(),
+            may_be_uploading: false.into(),
+            tunnel: None.into(),
+            alarm: RefCell::default(),
+            last_host: None.into(),
+        })
+    }
+
+    /// Whom a request is from, and whether it came through a trusted proxy.
+    #[inline]
+    pub fn client(&self, plan: &Plan, headers: &HeaderMap) -> (Client, bool) {
+        let trusted = &plan.rules.config.trusted_proxies;
+        if Network::any_contains(trusted, self.peer.ip) {
+            let client = forwarded_client(self.peer.ip, headers, trusted);
+            return (Client::new(client, &plan.rules.fingerprinter), true);
+        }
+        (self.peer, false)
+    }
+
+    /// A private peer that forwards is most likely a load balancer that nobody listed.
+    #[cold]
+    pub fn note_untrusted_forwarding(&self, plan: &Plan) {
+        let is_private = match self.peer.ip {
+            IpAddr::V4(ip) => ip.is_private() || ip.is_loopback() || ip.is_link_local(),
+            IpAddr::V6(ip) => {
+                ip.is_unique_local() || ip.is_loopback() || ip.is_unicast_link_local()
+            }
+        };
+        if is_private
+            && plan.reads_ip
+            && !self.worker.proxy.has_hinted_at_trusted_proxies.swap(true, Relaxed)
+        {
+            tracing::warn!(
+                "{} sends {X_FORWARDED_FOR}, which is ignored, so all of its clients count as one; \
+                 if it is your load balancer, list it in `trusted_proxies`",
+                self.peer.ip
+            );
+        }
+    }
+
+    /// An authority as a header's value. A connection's requests nearly always have the same.
+    pub fn host_value(&self, authority: &str) -> Option<HeaderValue> {
+        let mut last = self.last_host.borrow_mut();
+        if last.as_ref().is_none_or(|last| last != authority) {
+            *last = HeaderValue::from_str(authority).ok();
+        }
+        last.clone()
+    }
+
+    /// Ready once `deadline` has passed. Only the connection's own task may call it.
+    #[inline]
+    pub(super) fn poll_deadline(&self, cx: &mut Context<'_>, deadline: Option<Micros>) -> Poll<()> {
+        deadline.map_or(Poll::Pending, |deadline| self.alarm.borrow_mut().poll_at(cx, deadline))
+    }
+
+    /// When a client that has stopped reading runs out of time.
+    #[inline]
+    pub(super) fn stall_deadline(&self) -> Option<Micros> {
+        self.wire.blocked_since().map(|since| since + self.bounds.download)
+    }
+
+    /// Waits, holding no buffer, for bytes to come. False if `deadline` comes first or the proxy
+    /// starts closing; None if the connection is gone.
+    pub(super) async fn await_bytes(&self, deadline: Micros) -> Option<bool> {
+        let was_closing = self.worker.proxy.is_closing();
+        poll_fn(|cx| match self.wire.poll_fill(cx) {
+            Poll::Ready(filled) => Poll::Ready(filled.then_some(true)),
+            Poll::Pending if self.worker.proxy.is_closing() != was_closing => {
+                Poll::Ready(Some(false))
+            }
+            Poll::Pending => self.poll_deadline(cx, Some(deadline)).map(|()| Some(false)),
+        })
+        .await
+    }
+
+    /// Records a request that never got as far as having a head.
+    pub(super) fn record_malformed(&self, status: u16, reason: &'static str) {
+        let (view, now) = (self.worker.view(), clock::now());
+        let record = Record {
+            time: timestamp(now.wall),
+            client: self.peer.ip,
+            verb: "".into(),
+            host: "".into(),
+            path: "".into(),
+            service: "",
+            method: "",
+            status,
+            outcome: Outcome::Malformed,
+            limit: "",
+            reason,
+            tier: "",
+            wait_ms: Millis(0),
+            upstream_ms: None,
+            duration_ms: Millis(0),
+            keys: Vec::new(),
+            costs: Vec::new(),
+        };
+        view.plan.rules.strays.count(status, false);
+        if let Some(events) = &view.plan.rules.stray_events {
+            events.record(Namespace::Service, true, now.steady, || record.to_json());
+        }
+        if let Some(log) = &view.plan.access_log {
+            log.write(&record);
+        }
+    }
+}
+
+impl Busy {
+    /// For a new request.
+    #[inline]
+    pub fn new(session: Rc<Session>, has_body: bool) -> Self {
+        session.requests.set(session.requests.get() + 1);
+        session.may_be_uploading.set(has_body);
+        Self::hold(session)
+    }
+
+    #[inline]
+    fn hold(session: Rc<Session>) -> Self {
+        session.busy.set(session.busy.get() + 1);
+        Self(session)
+    }
+
+    /// Notes that the request's body was read to its end.
+    pub fn upload_ended(&self) {
+        self.may_be_uploading.set(false);
+    }
+}
+
+impl Clone for Busy {
+    fn clone(&self) -> Self {
+        Self::hold(Rc::clone(&self.0))
+    }
+}
+
+impl Deref for Busy {
+    type Target = Session;
+
+    fn deref(&self) -> &Session {
+        &self.0
+    }
+}
+
+impl Drop for Busy {
+    #[inline]
+    fn drop(&mut self) {
+        self.busy.set(self.busy.get() - 1);
+        if self.busy.get() == 0 {
+            self.wire.expect_head();
+        }
+    }
+}

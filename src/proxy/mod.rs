@@ -1,0 +1,25 @@
+//! Listeners, the path of a request, upstreams and refusals. Start with [`request::serve`].
+
+mod admit;
+mod body;
+mod client;
+mod exchange;
+mod fault;
+mod headers;
+mod meter;
+mod plan;
+mod refusal;
+mod remaining;
+mod request;
+mod tls;
+mod transport;
+mod upstream;
+mod worker;
+
+pub(crate) use client::{accept, bind};
+pub(crate) use fault::Fault;
+pub(crate) use plan::{Parts, Plan, Proxy};
+pub(crate) use refusal::Handlers;
+pub use refusal::{RejectedHandler, Rejection};
+pub(crate) use upstream::{Cause, fetch};
+pub(crate) use worker::{Worker, WorkerHandle};

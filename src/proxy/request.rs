@@ -1,0 +1,39 @@
+//! The path of a request: match a rule, read keys, admit, forward, settle and record.
+
+use std::convert::Infallible;
+use std::rc::Rc;
+
+use http::{Request, Response};
+use hyper::body::{Body, Incoming};
+
+use super::admit::{Decision, admit};
+use super::body::ReplyBody;
+use super::client::Session;
+use super::exchange::Exchange;
+use super::{headers, upstream};
+
+pub(super) async fn serve(
+    session: Rc<Session>,
+    mut request: Request<Incoming>,
+) -> Result<Response<ReplyBody>, Infallible> {
+    // From here on, however the request ends, dropping this frees its slots and records it.
+    let mut exchange = Exchange::begin(session, &request);
+    let decision = match headers::check(&mut request, &mut exchange) {
+        Ok(()) => admit(&mut exchange, &request).await,
+        Err(fault) => Decision::Fault(fault),
+    };
+    let response = match decision {
+        Decision::Forward(to) => match upstream::forward(&mut exchange, to, request).await {
+            Ok(response) => return Ok(ReplyBody::relay(response, exchange)),
+            Err(fault) => fault.reply(&mut exchange),
+        },
+        Decision::Fault(fault) => fault.reply(&mut exchange),
+        Decision::Refuse(response) => response,
+    };
+    Ok(ReplyBody::own(response, exchange))
+}
+
+/// Whether a request has a body that is yet to be read.
+pub(super) fn has_body(request: &Request<Incoming>) -> bool {
+    !request.body().is_end_stream()
+}
