@@ -1,12 +1,54 @@
-//! An HTTP reverse proxy that enforces limits.
-mod limit;
-mod pace;
-mod config;
-mod observe;
-mod store;
+//! An HTTP reverse proxy that enforces limits, and the parts that it is made of.
+//!
+//! - To embed the proxy, start from [`Builder`], and see [`RejectedHandler`].
+//! - To limit your own code: [`Rate`], [`Semaphore`], [`MultiLimit`] and [`BucketSet`].
+//! - To pace and sample it: [`LeadingEdge`], [`AutoBundler`] and [`EventsCache`].
+//!
+//! # Reading the source
+//!
+//! A request goes one way, and `serve` in `proxy/request.rs` shows it:
+//!
+//! ```text
+//! accept → match a rule → read keys → admit (or wait, or refuse) → forward → settle and record
+//! ```
+//!
+//! Each module imports only from those above it.
+//!
+//! | module | job |
+//! |---|---|
+//! | `limit` | the algorithms and the key table, with `now` as an argument |
+//! | `pace` | the clock, the leading edge and the bundler |
+//! | `config` | from text to a validated model |
+//! | `observe` | metrics, events and the access log |
+//! | `store` | Redis and the state directory |
+//! | `admission` | all-or-nothing decisions, tickets and queues |
+//! | `rules` | the model compiled to a table; matching and keys |
+//! | `proxy` | listeners, the request's path, upstreams and refusals |
+//! | `admin` | the admin port and the dashboard |
+//! | `server` | workers, reload, upkeep and shutdown |
+//! | `cli` | the commands |
+
+mod admin;
 mod admission;
-mod rules;
+#[doc(hidden)]
+pub mod cli;
+mod config;
+mod limit;
+mod observe;
+mod pace;
 mod proxy;
+mod rules;
+mod server;
+mod store;
+
+pub use admission::{AcquireError, BucketSet, MultiLimit, Permit, Rate, Semaphore};
+pub use config::ConfigError;
+pub use observe::{EventPage, EventsCache};
+pub use pace::{AddError, AutoBundler, LeadingEdge};
+pub use proxy::{RejectedHandler, Rejection};
+pub use server::{Builder, Server, StartError};
+/// The crates whose types a [`RejectedHandler`] uses.
+pub use {bytes, http};
 
 /// Settings that make a property test repeat exactly.
 #[cfg(test)]

@@ -1,0 +1,161 @@
+//! `GET /metrics`. Every label comes from the file, never from a request.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Admin;
+use crate::config::{Kind, Limit};
+use crate::limit::Reason;
+use crate::observe::{Exposition, Family, MethodStats};
+use crate::pace::clock;
+use crate::proxy::{Cause, Plan};
+use crate::rules::{CompiledLimit, Rules, Target};
+
+const REQUESTS: Family = ("requests_total", "Requests that have ended, by status.");
+const DURATION: Family =
+    ("request_duration_seconds", "From a request's arrival to the end of its response.");
+const WAIT: Family = ("wait_seconds", "Time in queues, for requests that waited.");
+const LIMITED: Family = ("limited_total", "Requests that a limit refused.");
+const DRY_RUN: Family =
+    ("dry_run_limited_total", "Requests that a dry-run limit would have refused.");
+const LAST_MINUTE: Family = ("limited_last_minute", "Refusals by a limit in the last 60 seconds.");
+const IN_FLIGHT: Family = ("in_flight", "Slots of a concurrency limit that this process holds.");
+const WAITING: Family = ("waiting", "Requests in a limit's queues.");
+const KEYS: Family = ("keys", "Keys that a limit tracks in this process.");
+const VALUE: Family = ("limit_value", "A limit's slots, or its count in one period.");
+const UPSTREAM_UP: Family = ("upstream_up", "Whether an upstream server takes requests.");
+const UPSTREAM_ERRORS: Family =
+    ("upstream_errors_total", "Failed attempts to use an upstream server.");
+const RELOADS: Family = ("config_reloads_total", "Reloads of the file, by result.");
+const LAST_RELOAD: Family =
+    ("config_last_reload_successful", "Whether the file last loaded without an error.");
+const CONNECTIONS: Family = ("connections", "Open client connections.");
+const TURNED_AWAY: Family = ("connections_refused_total", "Client connections over a bound.");
+const LOG_DROPPED: Family =
+    ("access_log_dropped_total", "Access log lines that could not be written.");
+const STATE_ERRORS: Family = ("state_write_errors_total", "Failed writes to the state directory.");
+const STORE_UP: Family = ("store_up", "Whether the store answers.");
+const REPLICAS: Family = ("store_replicas", "Replicas last seen in the store.");
+const STRANGERS: Family =
+    ("store_secret_mismatches", "Replicas whose key_secret differs from this one's.");
+const BUILD: Family = ("build_info", "The version that is running.");
+
+pub(super) fn scrape(admin: &Admin) -> prometheus::Result<String> {
+    let (plan, status, mut out) =
+        (admin.proxy.plan.load_full(), &admin.status, Exposition::default());
+    statuses(&mut out, "", "", &plan.rules.strays);
+    plan.rules.targets.iter().for_each(|target| method(&mut out, &plan.rules, target));
+    plan.rules.limits.iter().for_each(|compiled| limit(&mut out, &plan.rules, compiled));
+    upstreams(&mut out, &plan);
+    out.counter(RELOADS, &[("result", "success")], status.reloads_succeeded.load(Relaxed));
+    out.counter(RELOADS, &[("result", "failure")], status.reloads_failed.load(Relaxed));
+    out.gauge(LAST_RELOAD, &[], status.last_reload.lock().ok.into());
+    out.gauge(CONNECTIONS, &[], admin.proxy.census.open() as u64);
+    out.counter(TURNED_AWAY, &[], admin.proxy.census.turned_away.load(Relaxed));
+    out.counter(LOG_DROPPED, &[], status.log_lines_dropped.load(Relaxed));
+    out.counter(STATE_ERRORS, &[], status.state_writes_failed.load(Relaxed));
+    if let Some(lane) = &admin.lane {
+        out.gauge(STORE_UP, &[], lane.fleet.is_up().into());
+        out.gauge(REPLICAS, &[], lane.fleet.replicas());
+        out.gauge(STRANGERS, &[], lane.fleet.strangers());
+    }
+    out.gauge(BUILD, &[("version", env!("CARGO_PKG_VERSION"))], 1);
+    out.encode()
+}
+
+fn statuses(out: &mut Exposition, service: &str, method: &str, stats: &MethodStats) {
+    for (code, count) in stats.statuses() {
+        out.counter(
+            REQUESTS,
+            &[("service", service), ("method", method), ("code", &code.to_string())],
+            count,
+        );
+    }
+}
+
+fn method(out: &mut Exposition, rules: &Rules, target: &Target) {
+    let place = [("service", &*target.place.service), ("method", &*target.place.method)];
+    statuses(out, place[0].1, place[1].1, &target.stats);
+    out.histogram(DURATION, &place, &target.stats.duration);
+    let limits =
+        target.bindings.iter().map(|binding| (binding, &rules.limits[binding.applied.limit].spec));
+    if limits.clone().any(|(_, limit)| can_give(limit, Reason::Shutdown)) {
+        out.histogram(WAIT, &place, &target.stats.wait);
+    }
+    for (binding, limit) in limits {
+        for reason in Reason::ALL.into_iter().filter(|&reason| can_give(limit, reason)) {
+            let labels = [place[0], place[1], ("limit", &limit.name), ("reason", reason.label())];
+            out.counter(
+                if limit.dry_run { DRY_RUN } else { LIMITED },
+                &labels,
+                binding.refusals.get(reason),
+            );
+        }
+    }
+}
+
+/// Series exist from load, but only those that can ever count.
+fn can_give(limit: &Limit, reason: Reason) -> bool {
+    match reason {
+        Reason::Spent => true,
+        Reason::QueueFull | Reason::WaitTimeout => limit.wait > 0,
+        Reason::Replaced => limit.kind == Kind::Throttle,
+        Reason::Shutdown => limit.wait > 0 || limit.kind == Kind::Throttle,
+        Reason::MissingKey => limit.missing_key == crate::config::MissingKey::Reject,
+        Reason::TooManyKeys => !limit.key.is_empty(),
+        Reason::StoreDown => limit.shared,
+    }
+}
+
+fn limit(out: &mut Exposition, rules: &Rules, CompiledLimit { spec, kept, .. }: &CompiledLimit) {
+    let now = clock::now();
+    let labels = [
+        ("service", &*spec.place.service),
+        ("method", &*spec.place.method),
+        ("limit", &*spec.name),
+    ];
+    let load =
+        kept.limit.counter.load(if spec.kind.is_concurrency() { usize::MAX } else { 0 }, now);
+    if spec.kind.is_concurrency() {
+        out.gauge(IN_FLIGHT, &labels, load.used);
+    }
+    if !spec.key.is_empty() {
+        out.gauge(KEYS, &labels, load.keys);
+    }
+    out.gauge(WAITING, &labels, load.waiting);
+    out.gauge(LAST_MINUTE, &labels, kept.stats.last_minute.total(now.steady));
+    for (tier, amount) in rules.config.tier_names().iter().zip(&spec.amounts) {
+        let labels = Vec::from_iter(
+            labels.into_iter().chain((spec.amounts.len() > 1).then_some(("tier", &**tier))),
+        );
+        amount.iter().for_each(|amount| {
+            out.gauge(VALUE, &labels, kept.found_value().unwrap_or(amount.count))
+        });
+    }
+}
+
+/// Services that share a server each show it. A handler's upstream has no service.
+fn upstreams(out: &mut Exposition, plan: &Plan) {
+    let names = plan
+        .rules
+        .config
+        .services
+        .iter()
+        .map(|service| &*service.name)
+        .chain(std::iter::repeat(""));
+    let listed = names.zip(0..plan.upstreams.len()).flat_map(|(service, index)| {
+        plan.endpoints_of(index)
+            .map(move |endpoint| ((service, endpoint.id.origin.to_string()), endpoint))
+    });
+    for ((service, upstream), endpoint) in BTreeMap::from_iter(listed) {
+        let labels = [("service", service), ("upstream", &upstream)];
+        out.gauge(UPSTREAM_UP, &labels, endpoint.is_up().into());
+        for cause in Cause::ALL {
+            out.counter(
+                UPSTREAM_ERRORS,
+                &[labels[0], labels[1], ("cause", cause.label())],
+                endpoint.errors(cause),
+            );
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The commands.
+
+mod check;
+mod demo;
+mod offline;
+mod replay;
+mod run;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
+
+/// An HTTP reverse proxy that enforces limits.
+#[derive(Parser)]
+#[command(name = "sluicegate", version, arg_required_else_help = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// How to write the log, which goes to standard error.
+    #[arg(long, global = true, value_enum, default_value_t, env = "SLUICEGATE_LOG_FORMAT")]
+    log_format: LogFormat,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve, from a file or from flags.
+    Run(run::Args),
+    /// Run the proxy on an editable example, with a sample API and a little traffic.
+    Demo,
+    /// Validate a file, and show the limits that each method or one request meets.
+    Check(check::Args),
+    /// Run an access log through a file's rules, and report who would be refused.
+    Replay(replay::Args),
+    /// Print the JSON Schema of the file.
+    Schema,
+    /// Print completions for a shell.
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
+/// Why a command failed, in words for its user.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Runs the command line of the `sluicegate` binary.
+pub fn main() -> ExitCode {
+    let Cli { command, log_format } = Cli::parse();
+    let log = tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match log_format {
+        LogFormat::Text => log
+            .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+            .init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
+    let Err(failure) = execute(command) else { return ExitCode::SUCCESS };
+    // Whoever closed the pipe has read enough.
+    if failure
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    match log_format {
+        LogFormat::Text => eprintln!("error: {failure}"),
+        LogFormat::Json => tracing::error!("{failure}"),
+    }
+    ExitCode::FAILURE
+}
+
+fn execute(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Run(args) => run::run(args),
+        Command::Demo => demo::run(),
+        Command::Check(args) => check::run(&args),
+        Command::Replay(args) => replay::run(&args),
+        Command::Schema => Ok(io::stdout().write_all(crate::config::schema().as_bytes())?),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "sluicegate", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+/// Rows as lines, with each column as wide as its widest cell.
+fn table<const N: usize>(indent: &str, rows: &[[String; N]]) -> String {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = String::from_iter(
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")),
+        );
+        format!("{indent}{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}

@@ -1,0 +1,8 @@
+//! The `sluicegate` command.
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    sluicegate::cli::main()
+}

@@ -1,0 +1,132 @@
+//! Turns the file into a plan, at start and on each reload. A bad file changes nothing.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use super::{StartError, changes};
+use crate::admin::{ReloadReport, Status};
+use crate::config::{Config, Inputs, Problem, Stamps};
+use crate::observe::AccessLog;
+use crate::pace::clock;
+use crate::proxy::{Handlers, Parts, Plan, Proxy};
+use crate::rules::{Fingerprinter, Registry, Rules, Verifier};
+use crate::store::{Fleet, StateDir, StateError};
+
+/// The log names this many changes of one reload.
+const MAX_LOGGED: usize = 20;
+
+pub(super) struct Loader {
+    pub proxy: Arc<Proxy>,
+    pub status: Arc<Status>,
+    pub registry: Mutex<Registry>,
+    inputs: Mutex<Inputs>,
+    handlers: Handlers,
+}
+
+impl From<StateError> for StartError {
+    fn from(error: StateError) -> Self {
+        Self::State(error.to_string())
+    }
+}
+
+impl Loader {
+    pub fn start(mut inputs: Inputs, handlers: Handlers) -> Result<Self, StartError> {
+        let (config, status) = (inputs.load(&names(&handlers), None)?, Arc::<Status>::default());
+        let mut registry = open_registry(&config)?;
+        let plan = build(config, &inputs, &mut registry, None, &handlers, &status)?;
+        *status.last_reload.lock() = succeeded(&plan, Vec::new());
+        let proxy = Arc::new(Proxy::new(plan));
+        Ok(Self { proxy, status, registry: registry.into(), inputs: inputs.into(), handlers })
+    }
+
+    /// The files that the last load read, or tried to.
+    pub fn stamps(&self) -> Stamps {
+        self.inputs.lock().stamps().clone()
+    }
+
+    /// Blocks while it reads and compiles.
+    pub fn reload(&self) -> ReloadReport {
+        let report = self.try_reload().unwrap_or_else(|error| {
+            tracing::error!("{error} (the last good rules go on serving)");
+            ReloadReport {
+                time: Timestamp::now(),
+                error: Some(error.to_string()),
+                ..ReloadReport::default()
+            }
+        });
+        *self.status.last_reload.lock() = report.clone();
+        let total =
+            if report.ok { &self.status.reloads_succeeded } else { &self.status.reloads_failed };
+        total.fetch_add(1, Relaxed);
+        report
+    }
+
+    fn try_reload(&self) -> Result<ReloadReport, StartError> {
+        let (mut inputs, old) = (self.inputs.lock(), self.proxy.plan.load_full());
+        let config = inputs.load(&names(&self.handlers), Some(&old.rules.config))?;
+        let mut registry = self.registry.lock();
+        let changes = changes::between(&old.rules.config, &config, &registry);
+        let plan = build(config, &inputs, &mut registry, Some(&old), &self.handlers, &self.status)?;
+        let report = succeeded(&plan, changes);
+        self.proxy.publish(plan);
+        tracing::info!("reloaded, with {} changes to limits and services", report.changes.len());
+        report.changes.iter().take(MAX_LOGGED).for_each(|change| tracing::info!("{change}"));
+        Ok(report)
+    }
+}
+
+fn names(handlers: &Handlers) -> Vec<&str> {
+    handlers.iter().map(|(name, _)| name.as_str()).collect()
+}
+
+fn succeeded(plan: &Plan, changes: Vec<String>) -> ReloadReport {
+    let warnings = plan.rules.config.warnings.clone();
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    ReloadReport { ok: true, time: Timestamp::now(), error: None, changes, warnings }
+}
+
+fn open_registry(config: &Config) -> Result<Registry, StartError> {
+    let mut generated = [0; 32];
+    getrandom::fill(&mut generated).map_err(std::io::Error::other)?;
+    let state = config
+        .state_dir
+        .as_ref()
+        .map(|dir| StateDir::open(dir, &generated, clock::now().wall))
+        .transpose()?;
+    let kept = state.as_ref().map_or(&generated[..], |state| &state.secret);
+    let fingerprinter =
+        Fingerprinter::new(config.key_secret.as_ref().map_or(kept, String::as_bytes));
+    let mut registry = Registry::new(fingerprinter);
+    registry.state = state.map(Arc::new);
+    registry.fleet =
+        config.store.clone().map(|store| Arc::new(Fleet::new(store, fingerprinter.check_value())));
+    registry.publisher = registry.fleet.as_ref().map(Fleet::publisher);
+    Ok(registry)
+}
+
+/// All that can fail comes before the first change to a counter.
+fn build(
+    config: Config,
+    inputs: &Inputs,
+    registry: &mut Registry,
+    old: Option<&Plan>,
+    handlers: &Handlers,
+    status: &Status,
+) -> Result<Plan, StartError> {
+    let place = |problem| inputs.place(problem);
+    let verifier = Verifier::for_config(&config, old.and_then(|old| old.rules.verifier.as_ref()))
+        .map_err(place)?;
+    let parts = Parts::new(&config, old).map_err(place)?;
+    let access_log =
+        config.access_log.clone().map(|target| match old.and_then(|old| old.access_log.as_ref()) {
+            Some(log) if log.target == target => Ok(Arc::clone(log)),
+            _ => AccessLog::open(target, Arc::clone(&status.log_lines_dropped)).map(Arc::new),
+        });
+    let access_log =
+        access_log.transpose().map_err(|cause| place(Problem::under(&["access_log"], cause)))?;
+    let rules = Rules::compile(config, verifier, registry, clock::now())?;
+    Ok(Plan::new(rules, parts, access_log, handlers))
+}

@@ -1,0 +1,58 @@
+//! Reloads when a file changes, on SIGHUP, and when the admin port asks.
+//!
+//! It polls. A watch on a path or its folder misses some ways of saving, such as a ConfigMap's
+//! swap of a link further up, and some file systems altogether; `stat` follows every link.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::signal::unix::Signal;
+use tokio::sync::{mpsc, oneshot};
+
+use super::loader::Loader;
+use crate::admin::ReloadReport;
+use crate::config::Stamps;
+use crate::pace::LeadingEdge;
+
+const POLL_EVERY: Duration = Duration::from_millis(100);
+/// A change counts once this many further polls have found the same.
+const STILL_POLLS: u32 = 2;
+/// A burst of saves gives one reload at once, and one more for each such interval.
+const RELOAD_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(super) async fn watch(
+    loader: Arc<Loader>,
+    mut hangups: Option<Signal>,
+    mut requests: mpsc::Receiver<oneshot::Sender<ReloadReport>>,
+) {
+    let edge = LeadingEdge::new(RELOAD_INTERVAL);
+    let mut polls = tokio::time::interval(POLL_EVERY);
+    polls.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let (mut loaded, mut seen, mut still) = (loader.stamps(), Stamps::default(), 0);
+    loop {
+        let reply = tokio::select! {
+            Some(reply) = requests.recv() => Some(reply),
+            Some(()) = async { hangups.as_mut()?.recv().await } => {
+                let log = loader.proxy.plan.load().access_log.clone();
+                if let Some(Err(cause)) = log.map(|log| log.reopen()) {
+                    tracing::error!("cannot reopen the access log: {cause}");
+                }
+                None
+            }
+            _ = polls.tick() => {
+                let now = loaded.again();
+                still = if now == seen { STILL_POLLS.min(still + 1) } else { 0 };
+                seen = now;
+                if seen == loaded || still < STILL_POLLS || !edge.is_open() {
+                    continue;
+                }
+                None
+            }
+        };
+        edge.mark();
+        let reloading = Arc::clone(&loader);
+        let report = tokio::task::spawn_blocking(move || reloading.reload()).await;
+        loaded = loader.stamps();
+        reply.zip(report.ok()).map(|(reply, report)| reply.send(report));
+    }
+}
