@@ -85,7 +85,7 @@ pub(super) async fn serve(session: &Rc<Session>) {
             let idle_since = (session.busy.get() == 0).then(|| session.active_at.get());
             if let Some(farewell_at) = farewell_at {
                 // The end of a response may still wait in h2's buffer for the client's window.
-                let grace = if session.active_at.get() + FAREWELL > farewell_at {
+                let grace = if session.active_at.get() + FAREWELL.min(session.bounds.idle) > farewell_at {
                     session.bounds.download
                 } else {
                     FAREWELL

@@ -1,0 +1,1 @@
+"""The benchmark and the soak test. All of their traffic stays on loopback."""

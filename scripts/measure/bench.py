@@ -1,0 +1,117 @@
+"""CPU per request beside nginx and HAProxy: the proxy on one core, all else on another."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from measure import chart, configs, scale
+from measure.configs import Site
+from measure.load import LOAD_CORE, offer
+from measure.processes import Server, free_port, raise_descriptor_limit, redis_command, running
+from measure.workloads import FEATURES, HEADLINE, PLAIN, SHAPES, Workload
+
+GROUPS = {"headline": HEADLINE, "shapes": SHAPES, "features": FEATURES}
+
+
+@dataclass
+class Figures:
+    """One value for each round."""
+
+    cpu_us: list[float] = field(default_factory=list)
+    per_second: list[float] = field(default_factory=list)
+    p99_ms: list[float] = field(default_factory=list)
+    redis_us: list[float] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        cpu, rate, p99, redis = (statistics.median(values) for values in asdict(self).values())
+        return f"{cpu:.1f} µs{f' ({redis:.1f} in Redis)' if redis else ''}, {rate / 1000:.1f}k/s, {p99:.1f} ms"
+
+
+@contextmanager
+def open_site() -> Iterator[tuple[Site, Server]]:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        site = Site(Path(name), free_port(), free_port(), free_port())
+        pem, log = str(site.folder / "tls.pem"), site.folder / "log"
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", pem]
+        subprocess.run(["openssl", "req", "-x509", *key, "-subj", "/CN=localhost", "-out", pem], check=True, capture_output=True)
+        (site.folder / "members.txt").write_text("\n".join(f"key-{2 * n}" for n in range(100_000)))
+        stack.enter_context(running(configs.origin(site), site.origin, log, LOAD_CORE))
+        yield site, stack.enter_context(running(redis_command(site.redis, site.folder), site.redis, log, LOAD_CORE))
+
+
+def measure(work: Workload, site: Site, redis: Server, rounds: int, seconds: int) -> dict[str, Figures]:
+    """Rounds are interleaved, so that drift in the machine falls on all alike."""
+    entrants = {"sluicegate": work} | {peer: work for peer in work.peers} | ({"plain": PLAIN} if work.is_feature else {})
+    figures = {name: Figures() for name in entrants}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(configs.proxy(name, load, site))[0] for name, load in entrants.items()}
+        done = dict.fromkeys(entrants, 0)
+        for name, load in entrants.items():
+            while done[name] < load.keys:
+                done[name] += offer(load, servers[name].port, 1, site.folder, done[name]).requests
+        for _ in range(rounds):
+            for name, load in entrants.items():
+                before = servers[name].cpu_seconds(), redis.cpu_seconds()
+                offered = offer(load, servers[name].port, seconds, site.folder, done[name])
+                own = servers[name].cpu_seconds() - before[0]
+                stored = redis.cpu_seconds() - before[1] if load.uses_redis else 0
+                done[name] += offered.requests
+                figures[name].cpu_us.append(1e6 * (own + stored) / offered.requests)
+                figures[name].redis_us.append(1e6 * stored / offered.requests)
+                figures[name].per_second.append(offered.requests / offered.seconds)
+                figures[name].p99_ms.append(offered.p99_ms)
+    return figures
+
+
+def row(work: Workload, figures: dict[str, Figures]) -> str:
+    cpu = {name: statistics.median(each.cpu_us) for name, each in figures.items()}
+    ours = cpu.pop("sluicegate")
+    if work.is_feature:
+        return f"| {work.name} | {ours:.1f} µs | {cpu['plain']:.1f} µs | {ours / cpu['plain'] - 1:+.0%} |"
+    cells = " | ".join(str(figures.get(name, "")) for name in ("sluicegate", "nginx", "haproxy"))
+    return f"| {work.name} | {cells} | **{min(cpu.values()) / ours:.2f}×** | {f'{work.target}×' if work.target else ''} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("names", nargs="*", default=["headline", "memory"], help=f"workloads, or groups: {', '.join([*GROUPS, *scale.GROUPS])}, all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=3, help="of each round")
+    parser.add_argument("--json", type=Path, help="write every round's figures here")
+    parser.add_argument("--chart", type=Path, help="draw the headline workloads here, as SVG")
+    arguments = parser.parse_args()
+    names = {*GROUPS, *scale.GROUPS} if "all" in arguments.names else set(arguments.names)
+    if unknown := names - {*GROUPS, *scale.GROUPS, *(work.name for group in GROUPS.values() for work in group)}:
+        parser.error(f"no workload or group is named {', '.join(unknown)}")
+
+    raise_descriptor_limit()
+    results: dict[str, dict[str, Figures]] = {}
+    with open_site() as (site, redis):
+        for group, workloads in GROUPS.items():
+            chosen = [work for work in workloads if names & {group, work.name}]
+            if chosen and chosen[0].is_feature:
+                print("\n| feature | with it | plain | change |\n|---|---|---|---|")
+            elif chosen:
+                print("\n| workload | sluicegate | nginx | HAProxy | best peer ÷ ours | target |\n|---|---|---|---|---|---|")
+            for work in chosen:
+                results[work.name] = measure(work, site, redis, arguments.rounds, arguments.seconds)
+                print(row(work, results[work.name]), flush=True)
+        for group, report in scale.GROUPS.items():
+            if group in names:
+                report(site)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, default=asdict, indent=1))
+    if arguments.chart:
+        drawn = (work.name for work in HEADLINE if work.name in results)
+        medians = {name: {who: statistics.median(f.cpu_us) for who, f in results[name].items()} for name in drawn}
+        arguments.chart.write_text(chart.draw(medians))
+
+
+if __name__ == "__main__":
+    main()

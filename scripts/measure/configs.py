@@ -1,0 +1,137 @@
+"""Each proxy's configuration for a workload, with one worker. The peers get their best form."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from measure.processes import BINARY, Server, free_port, running
+from measure.workloads import ROOMY, SLOTS, Workload
+
+REPLY = '{"text":"' + "x" * 217 + '","usage":{"total_tokens":12}}'
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the proxies stand in front of and beside."""
+
+    folder: Path
+    origin: int
+    origin_http2: int
+    redis: int
+
+
+def _nginx(folder: Path, name: str, http: str, modules: str = "") -> list[str]:
+    temporary = "".join(f"{kind}_temp_path {folder}/tmp; " for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    file = folder / f"{name}.conf"
+    file.write_text(f"""{modules}
+        daemon off; master_process off; pid {folder}/{name}.pid; error_log stderr emerg;
+        events {{ worker_connections 19500; }}
+        http {{ access_log off; keepalive_requests 100000000; client_body_buffer_size 128k; {temporary}
+            {http} }}""")
+    return ["nginx", "-e", "stderr", "-c", str(file)]
+
+
+def origin(site: Site) -> list[str]:
+    (site.folder / "large").write_bytes(b"x" * (1 << 20))
+    return _nginx(site.folder, "origin", f"""
+        server {{ listen 127.0.0.1:{site.origin} backlog=20000;
+            location / {{ return 200 '{REPLY}'; }}
+            location = /large {{ root {site.folder}; sendfile on; open_file_cache max=1; }} }}
+        server {{ listen 127.0.0.1:{site.origin_http2} http2; default_type application/grpc;
+            add_trailer grpc-status 0; return 200 '{REPLY}'; }}""")
+
+
+# One script call for each request on a pooled connection: a counter in a fixed window.
+NGINX_LUA = """access_by_lua_block {
+    local redis = require("nginx.redis"):new()
+    assert(redis:connect("127.0.0.1", %d))
+    package.loaded.sha = package.loaded.sha or assert(redis:script("load",
+        "local n = redis.call('INCR', KEYS[1]) if n == 1 then redis.call('EXPIRE', KEYS[1], 1) end return n"))
+    local count = assert(redis:evalsha(package.loaded.sha, 1, ngx.var.http_x_api_key))
+    redis:set_keepalive(60000, 256)
+    if count > 1000000 then ngx.exit(429) end
+}"""
+
+
+def nginx(work: Workload, site: Site, port: int) -> list[str]:
+    rate, burst = {"roomy": ("1000000r/s", 1000000), "spent": ("1r/m", 1), "lasting": ("1r/m", 1000)}[work.allowance]
+    limit = NGINX_LUA % site.redis if work.uses_redis else f"limit_req zone=keys burst={burst} nodelay;"
+    modules = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in ("ndk_http", "ngx_http_lua"))
+    listen = {"http1": "", "tls": "ssl"}.get(work.protocol, "http2")
+    forward = 'proxy_pass http://origin; proxy_http_version 1.1; proxy_set_header Connection "";'
+    if work.path == "/large":
+        forward += "proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k;"
+    is_grpc = work.protocol == "grpc"
+    return _nginx(site.folder, "nginx", f"""
+        limit_req_zone $http_x_api_key zone=keys:256m rate={rate}; limit_req_status 429;
+        limit_conn_zone $server_port zone=slots:1m;
+        upstream origin {{ server 127.0.0.1:{site.origin_http2 if is_grpc else site.origin};
+            keepalive 10000; keepalive_requests 100000000; }}
+        server {{ listen 127.0.0.1:{port} {listen} backlog=20000; ssl_protocols TLSv1.3;
+            ssl_certificate {site.folder}/tls.pem; ssl_certificate_key {site.folder}/tls.pem;
+            location / {{ {limit} limit_conn slots 65535; {"grpc_pass grpc://origin;" if is_grpc else forward} }} }}""",
+        modules if work.uses_redis else "")
+
+
+def haproxy(work: Workload, site: Site, port: int) -> list[str]:
+    period, most = {"roomy": ("1s", 1000000), "spent": ("1h", 1), "lasting": ("1h", 1000)}[work.allowance]
+    bind = {"http1": "", "tls": f"ssl crt {site.folder}/tls.pem"}.get(work.protocol, "proto h2")
+    server = f"{site.origin_http2} proto h2" if work.protocol == "grpc" else site.origin
+    file = site.folder / "haproxy.cfg"
+    file.write_text(f"""
+        global
+            nbthread 1
+            maxconn 9900
+            tune.bufsize {262144 if work.path == "/large" else 16384}
+        defaults
+            mode http
+            timeout connect 5s
+            timeout client 75s
+            timeout server 60s
+        frontend front
+            bind 127.0.0.1:{port} {bind}
+            stick-table type string len 32 size 2m expire 1h store http_req_rate({period})
+            http-request track-sc0 req.hdr(x-api-key)
+            http-request deny deny_status 429 if {{ sc_http_req_rate(0) gt {most} }}
+            default_backend origin
+        backend origin
+            http-reuse always
+            server origin 127.0.0.1:{server} maxconn 100000
+    """.rstrip(" "))
+    return ["haproxy", "-db", "-f", str(file)]
+
+
+def route(number: int) -> str:
+    return f"/v1/things{number}/{{id}}"
+
+
+def sluicegate(work: Workload, site: Site, port: int, admin: int) -> list[str]:
+    rate = {"roomy": ROOMY, "spent": ROOMY.replace("1000000/s", "1/h"), "lasting": ROOMY.replace("1000000/s", "10/day, burst: 1000")}
+    slots = SLOTS.replace(" }", ", shared: false }") if work.uses_redis else SLOTS
+    limits = [*(work.limits or [rate[work.allowance]]), slots]
+    upstream = f"h2c://127.0.0.1:{site.origin_http2}" if work.protocol == "grpc" else f"http://127.0.0.1:{site.origin}"
+    lines = [
+        f"listen: {{ address: {port}{', tls: { cert: tls.pem, key: tls.pem }' if work.protocol == 'tls' else ''} }}",
+        f"admin: {admin}",
+        "workers: 1",
+        f"key_secret: benchmark\nstore: redis://127.0.0.1:{site.redis}" if work.uses_redis else "",
+        work.settings,
+        "limits:",
+        *(f"  limit{number}: {limit}" for number, limit in enumerate(limits)),
+        f"services:\n  api:\n    upstream: {upstream}\n    methods:",
+        *(f"      - {{ name: M{number}, route: 'GET {route(number)}' }}" for number in range(work.routes)),
+    ]
+    file = site.folder / f"sluicegate-{port}.yaml"
+    file.write_text("\n".join(lines))
+    return [BINARY, "run", str(file)]
+
+
+@contextmanager
+def proxy(name: str, work: Workload, site: Site) -> Iterator[tuple[Server, int]]:
+    """Runs a peer, or else sluicegate, on core 0. The second value is sluicegate's admin port."""
+    port, admin = free_port(), free_port()
+    peer = {"nginx": nginx, "haproxy": haproxy}.get(name)
+    command = peer(work, site, port) if peer else sluicegate(work, site, port, admin)
+    with running(command, port, site.folder / "log", 0) as server:
+        yield server, admin

@@ -1,0 +1,76 @@
+"""Offers a workload with wrk or h2load, and checks that it was answered as expected."""
+
+import base64
+import hmac
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from measure.configs import route
+from measure.workloads import Workload
+
+LOAD_CORE = 1
+
+
+@dataclass(frozen=True)
+class Offered:
+    requests: int
+    seconds: float
+    p99_ms: float
+
+
+def _token(subject: str) -> str:
+    def encode(part: bytes) -> bytes:
+        return base64.urlsafe_b64encode(part).rstrip(b"=")
+
+    claims = {"sub": subject, "exp": 4_000_000_000, "scope": "read write " * 30}
+    signed = b".".join(encode(json.dumps(part).encode()) for part in ({"alg": "HS256"}, claims))
+    return (signed + b"." + encode(hmac.digest(b"benchmark", signed, "sha256"))).decode()
+
+
+def _run(command: list[str]) -> str:
+    pinned = ["taskset", "-c", str(LOAD_CORE), *command]
+    return subprocess.run(pinned, capture_output=True, text=True, check=True, timeout=600).stdout
+
+
+def offer(work: Workload, port: int, seconds: int, folder: Path, done: int = 0) -> Offered:
+    """`done` requests came before, so that a run goes on through the keys from there."""
+    url = f"{'https' if work.protocol == 'tls' else 'http'}://127.0.0.1:{port}{work.path}"
+    headers = [argument for header in work.headers for argument in ("-H", header)]
+    if work.protocol in ("http2", "grpc"):
+        return _h2load(work, url, seconds, folder)
+    keys = str(work.keys)
+    if work.routes or work.uses_tokens:
+        keys = str(folder / "requests.txt")
+        if work.routes:
+            lines = [f"{route(n).replace('{id}', '7')}\tx-api-key: key-{n % work.keys}" for n in range(work.routes)]
+        else:
+            lines = [f"/\tauthorization: Bearer {_token(str(n))}" for n in range(work.keys)]
+        Path(keys).write_text("\n".join(lines))
+    script = str(Path(__file__).with_name("load.lua"))
+    options = ["-t1", f"-c{work.connections}", f"-d{seconds}", "--timeout", "30s", "-s", script, *headers]
+    output = _run(["wrk", *options, url, "--", keys, str(work.body_size), str(done)])
+    requests, micros, p99, refused, broken = map(int, output.split("result ")[1].split())
+    is_expected = refused >= requests - 2 * work.keys if work.allowance == "spent" else refused == 0
+    if broken or not is_expected or not requests:
+        raise RuntimeError(f"{work.name} on port {port} was not answered as expected:\n{output}")
+    return Offered(requests, micros / 1e6, p99 / 1e3)
+
+
+def _h2load(work: Workload, url: str, seconds: int, folder: Path) -> Offered:
+    log, body = folder / "h2load.log", folder / "body"
+    log.unlink(missing_ok=True)
+    options = [f"-c{work.connections}", "-m32", f"-D{seconds}", f"--log-file={log}", "-H", "x-api-key: key-0"]
+    if work.protocol == "grpc":
+        body.write_bytes(b"\0" + work.body_size.to_bytes(4, "big") + b"x" * work.body_size)
+        options += ["-d", str(body), "-H", "content-type: application/grpc", "-H", "te: trailers"]
+    output = _run(["h2load", *options, url])
+    rows = [line.split("\t") for line in log.read_text().splitlines()]
+    # A gRPC error is a 200 too, but one with no body.
+    data = re.search(r"\((\d+)\) data", output)
+    if " 0 failed" not in output or " 0 3xx, 0 4xx, 0 5xx" not in output or not data or int(data[1]) < 256 * len(rows):
+        raise RuntimeError(f"{work.name} at {url} was not answered as expected:\n{output}")
+    latencies = sorted(int(row[2]) for row in rows)
+    return Offered(len(rows), seconds, latencies[len(rows) * 99 // 100] / 1e3)

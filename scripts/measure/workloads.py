@@ -1,0 +1,113 @@
+"""What is measured. Unless a workload says otherwise: 64 connections, 100 keys, a 256-byte reply,
+one keyed rate limit and one concurrency limit, neither of them reached."""
+
+from dataclasses import dataclass, replace
+
+ROOMY = "{ key: header.x-api-key, rate: 1000000/s }"
+SLOTS = "{ concurrency: 100000 }"
+PEERS = ("nginx", "haproxy")
+BROWSER = (
+    "user-agent: Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140.0 Safari/537.36",
+    "accept: text/html,application/xhtml+xml,application/xml;q=0.9,image/avif,image/webp,*/*;q=0.8",
+    "accept-encoding: gzip, deflate, br, zstd",
+    "accept-language: en-GB,en;q=0.9,de;q=0.8",
+    "connection: keep-alive",
+    "referer: https://app.example.com/orders/2027/open?sort=newest",
+    'sec-ch-ua: "Chromium";v="140", "Not=A?Brand";v="24"',
+    "sec-ch-ua-mobile: ?0",
+    'sec-ch-ua-platform: "Linux"',
+    "sec-fetch-dest: empty",
+    "sec-fetch-mode: cors",
+    "sec-fetch-site: same-site",
+    "cookie: session=" + "s" * 300 + "; theme=dark; analytics=" + "a" * 120,
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`target` is the least that the best peer's CPU per request, over ours, should be."""
+
+    name: str
+    target: float | None = None
+    peers: tuple[str, ...] = PEERS
+    # Compared with sluicegate on the plain workload, in the same rounds, instead of with peers.
+    is_feature: bool = False
+    protocol: str = "http1"
+    connections: int = 64
+    keys: int = 100
+    path: str = "/"
+    headers: tuple[str, ...] = ()
+    body_size: int = 0
+    # `roomy` never refuses, `spent` always does, and `lasting` remembers each key for an hour.
+    allowance: str = "roomy"
+    uses_redis: bool = False
+    uses_tokens: bool = False
+    routes: int = 0
+    # These two are sluicegate's alone: limits in place of the usual rate, and more of its file.
+    limits: tuple[str, ...] = ()
+    settings: str = ""
+
+
+PLAIN = Workload("forward", target=1.1)
+MILLION = Workload("a million keys", target=1.2, keys=1_000_000, allowance="lasting")
+REDIS = Workload("Redis, 100 keys", target=2, peers=("nginx",), uses_redis=True)
+
+HEADLINE = (
+    PLAIN,
+    Workload("refuse", target=1.05, allowance="spent"),
+    MILLION,
+    Workload("TLS", target=1.25, protocol="tls"),
+    Workload("HTTP/2", target=1.05, protocol="http2", connections=4, keys=1),
+    Workload("1 MiB replies", target=1, connections=8, path="/large"),
+    replace(REDIS, name="Redis, 1 key", keys=1),
+    REDIS,
+    replace(REDIS, name="Redis, 100,000 keys", keys=100_000),
+)
+
+SHAPES = (
+    Workload("browser headers", headers=BROWSER),
+    Workload("browser headers x10", headers=BROWSER + tuple(f"x-{n}: {'v' * 130}" for n in range(70))),
+    Workload("POST 4 KiB", body_size=4096),
+    Workload("POST 40 KiB", body_size=40960),
+    Workload("a connection for each", headers=("connection: close",)),
+    Workload("gRPC", protocol="grpc", connections=4, keys=1, body_size=64),
+    Workload("gRPC x10", protocol="grpc", connections=40, keys=1, body_size=640),
+    Workload("1,000 connections", connections=1000),
+    Workload("9,000 connections", connections=9000),
+)
+
+
+def feature(name: str, *limits: str, settings: str = "") -> Workload:
+    return Workload(name, peers=(), is_feature=True, limits=limits, settings=settings)
+
+
+def keyed(options: str) -> str:
+    return f"{{ key: header.x-api-key, {options} }}"
+
+
+TIERS = "tiers: { by: header.x-api-key, order: [pro, free], members: { pro: { file: members.txt } } }"
+TOKENS = replace(
+    feature("JWT, 100 tokens", "{ key: jwt.sub, rate: 1000000/s, missing_key: reject }"),
+    settings="jwt: { secret: benchmark }",
+    uses_tokens=True,
+)
+METERED = "rate: 100000000/s, reserve: 10, cost: "
+
+FEATURES = (
+    replace(feature("1,000 routes"), routes=1000),
+    replace(feature("10,000 routes"), routes=10_000),
+    feature("5 stacked limits", *[ROOMY] * 4),
+    feature("50 stacked limits", *[ROOMY] * 49),
+    feature("sliding window", keyed("rate: 1000000/s, algorithm: sliding_window")),
+    replace(feature("sliding window, 100,000 keys", keyed("rate: 100000/min, algorithm: sliding_window")), keys=100_000),
+    feature("access log", settings="access_log: access.log"),
+    feature("tiers, 100,000 members", keyed("rate: { pro: 1000000/s, free: 900000/s }"), settings=TIERS),
+    TOKENS,
+    replace(TOKENS, name="JWT, 10,000 tokens", keys=10_000),
+    feature("quota in state_dir", keyed("quota: 1000000000/month"), settings="state_dir: state"),
+    feature("charge_on", keyed("rate: 1000000/s, charge_on: 2xx")),
+    feature("cost from a header", keyed(METERED + "{ header: content-length }")),
+    feature("cost from JSON", keyed(METERED + "{ json: /usage/total_tokens }")),
+    feature("bandwidth", ROOMY, keyed("bandwidth: 1GB/s")),
+    feature("concurrency: auto", ROOMY, "{ concurrency: auto, min: 500 }"),
+)

@@ -1,0 +1,25 @@
+//! End-to-end tests: the real binary, real sockets, real clients and real Redis servers.
+
+#![allow(clippy::unwrap_used)]
+
+mod admin;
+mod bounds;
+mod cli;
+mod counting;
+mod dashboard;
+mod docs;
+mod fleet;
+mod forwarding;
+mod harness;
+mod metering;
+mod plans;
+mod protocols;
+mod recipes;
+mod redis_faults;
+mod refusals;
+mod reload;
+mod replay;
+mod shutdown;
+mod state;
+mod upstreams;
+mod waiting;
