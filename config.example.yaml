@@ -3,8 +3,8 @@
 # Save a change and it is live within a second, with usage carried over.
 # A mistake changes nothing: the log names the line, and the last good rules go on serving.
 
-listen: 127.0.0.1:8080
-admin: 127.0.0.1:9480 # the dashboard, /metrics, /healthz and /readyz
+listen: 8080 # on loopback; write 0.0.0.0:8080 for every interface
+admin: 9480 # the dashboard, /metrics, /healthz and /readyz
 
 # Behind a load balancer, list it, so that `ip` is the client's address and not the balancer's.
 # trusted_proxies: [10.0.0.0/8]

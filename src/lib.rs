@@ -33,6 +33,8 @@ mod admission;
 #[doc(hidden)]
 pub mod cli;
 mod config;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod limit;
 mod observe;
 mod pace;

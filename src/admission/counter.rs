@@ -12,8 +12,9 @@ use super::ticket::Ledger;
 use crate::limit::{Fit, Moment, Reason, Room, Rule, SECOND, Usage};
 use crate::store::{Change, Saved};
 
-/// With a million keys a shard has 16,000, so growing or retuning one takes well under 1 ms.
-const SHARDS: usize = 64;
+/// With a million keys a shard has 12,500: growing or retuning one takes well under 1 ms, and they
+/// just fit an index of 16,384.
+const SHARDS: usize = 80;
 /// Entries to look at, in search of room, for each new key that finds the table full.
 const SWEEP_ON_INSERT: usize = 16;
 const MIN_RESERVE: usize = 1024;

@@ -32,9 +32,9 @@ pub(super) fn run() -> Result<(), Failure> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let api = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
     let mut text = EXAMPLE.replace("127.0.0.1:3000", &api.local_addr()?.to_string());
-    for usual in ["127.0.0.1:8080", "127.0.0.1:9480"] {
-        if TcpListener::bind(usual).is_err() {
-            text = text.replace(usual, "127.0.0.1:0");
+    for usual in [8080, 9480] {
+        if TcpListener::bind(("127.0.0.1", usual)).is_err() {
+            text = text.replace(&format!(": {usual}"), ": 0");
         }
     }
     let folder = tempfile::Builder::new().prefix("sluicegate-demo-").tempdir()?;

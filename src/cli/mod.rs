@@ -11,6 +11,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 
+#[cfg(any(test, fuzzing))]
+pub(crate) use replay::Line;
+
 /// An HTTP reverse proxy that enforces limits.
 #[derive(Parser)]
 #[command(name = "sluicegate", version, arg_required_else_help = true)]

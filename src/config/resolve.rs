@@ -1,7 +1,6 @@
 //! Checks the top level of the file and fills in its defaults.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, SocketAddr};
 
 use http::{HeaderName, HeaderValue, StatusCode, header};
 
@@ -9,7 +8,7 @@ use super::amount::{Count, Span};
 use super::error::{KeyPath, Problem, suggest};
 use super::inputs::{Inputs, expand};
 use super::model::*;
-use super::scalar::{Flag, Text};
+use super::scalar::{Address, Flag, Text};
 use super::services::{self, Resolver};
 use super::shapes::{Form, Many, Named, OrOff};
 use super::{Network, Origin, Placeholders, Source, file};
@@ -141,13 +140,13 @@ fn texts(texts: Option<Many<Text>>) -> Vec<String> {
 }
 
 fn listeners(
-    listen: Option<Many<Form<super::scalar::Address, file::Listener>>>,
+    listen: Option<Many<Form<Address, file::Listener>>>,
     trusted_proxies: &[Network],
     inputs: &mut Inputs,
 ) -> Result<Vec<Listener>, Problem> {
     let plain = |address| Listener { address, certificates: Vec::new(), proxy_protocol: false };
     let Some(Many(entries)) = listen else {
-        return Ok(vec![plain((Ipv4Addr::LOCALHOST, 8080).into())]);
+        return Ok(vec![plain(Address::port(8080).0)]);
     };
     let mut listeners: Vec<Listener> = Vec::new();
     for (index, entry) in entries.into_iter().enumerate() {
@@ -186,9 +185,7 @@ fn listeners(
     Ok(listeners)
 }
 
-fn admin(
-    admin: Option<OrOff<Form<super::scalar::Address, file::Admin>>>,
-) -> Result<Option<Admin>, Problem> {
+fn admin(admin: Option<OrOff<Form<Address, file::Admin>>>) -> Result<Option<Admin>, Problem> {
     let (address, token) = match admin {
         Some(OrOff(None)) => return Ok(None),
         Some(OrOff(Some(Form::Short(address)))) => (Some(address), None),
@@ -196,7 +193,7 @@ fn admin(
         None => (None, None),
     };
     Ok(Some(Admin {
-        address: address.map_or(SocketAddr::from((Ipv4Addr::LOCALHOST, 9480)), |address| address.0),
+        address: address.unwrap_or_else(|| Address::port(9480)).0,
         token: secret(token, &KeyPath::of("admin").key("token"))?,
     }))
 }

@@ -83,7 +83,9 @@ impl FromStr for Route {
             [path] if path.starts_with('/') => (None, path),
             [verb, path] if path.starts_with('/') => (Some(parse_verb(verb)?), path),
             _ => {
-                return Err(format!("`{text}` is not a route, such as /users or GET /users/{{id}}"));
+                return Err(format!(
+                    "`{text}` is not a route, such as /users or GET /users/{{id}}"
+                ));
             }
         };
         let mut route = Self { verb, template: path.into(), segments: Vec::new() };

@@ -42,24 +42,31 @@ impl FromStr for Flag {
     }
 }
 
-/// An address to listen on. A bare port is on the loopback address; `:8080` is on all.
+/// An address to listen on. It may be a bare port; `:8080` is on all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Address(pub SocketAddr);
 scalar!(Address, ["string", "integer"], "an address, such as 127.0.0.1:8080");
 
-impl FromStr for Address {
-    type Err = String;
+impl Address {
+    /// On loopback, unless the environment names another address, as a container's does.
+    pub(super) fn port(port: u16) -> Self {
+        let named = std::env::var("SLUICEGATE_DEFAULT_IP").ok().and_then(|ip| ip.parse().ok());
+        Self(SocketAddr::new(named.unwrap_or(Ipv4Addr::LOCALHOST.into()), port))
+    }
+}
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         let on = |ip: Ipv4Addr, port: &str| Some(SocketAddr::from((ip, port.parse().ok()?)));
         let address = match text.trim().rsplit_once(':') {
-            None => on(Ipv4Addr::LOCALHOST, text.trim()),
+            None => text.trim().parse().ok().map(|port| Self::port(port).0),
             Some(("localhost", port)) => on(Ipv4Addr::LOCALHOST, port),
             Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
             Some(_) => text.trim().parse().ok(),
         };
-        let advice = || format!("`{text}` is not an IP address and port, such as 127.0.0.1:8080");
-        address.map(Self).ok_or_else(advice)
+        address.map(Self).ok_or("expected an IP address and port, such as 127.0.0.1:8080")
     }
 }
 

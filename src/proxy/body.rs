@@ -183,3 +183,12 @@ impl Body for ReplyBody {
         rest.map_or_else(SizeHint::new, |rest| SizeHint::with_exact(rest + self.ready.len() as u64))
     }
 }
+
+impl Drop for ReplyBody {
+    #[inline]
+    fn drop(&mut self) {
+        if let (Some(download), Some(exchange)) = (self.download.take(), &mut self.exchange) {
+            download.finish(*exchange.ended.insert(clock::steady()));
+        }
+    }
+}

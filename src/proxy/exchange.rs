@@ -48,6 +48,8 @@ pub(super) struct Exchange {
 
     pub arrived: Micros,
     pub decided: Micros,
+    /// If the clock has been read for that already.
+    pub ended: Option<Micros>,
     pub has_waited: bool,
     upstream_took: Option<Micros>,
     pub status: u16,
@@ -87,6 +89,7 @@ impl Exchange {
             meters: None,
             arrived: now,
             decided: now,
+            ended: None,
             has_waited: false,
             upstream_took: None,
             status: CLIENT_LEFT,
@@ -98,7 +101,7 @@ impl Exchange {
     }
 
     pub fn host(&self) -> &str {
-        self.host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or("")
+        self.host.as_ref().and_then(|host| str::from_utf8(host.as_bytes()).ok()).unwrap_or("")
     }
 
     pub fn is_head(&self) -> bool {
@@ -230,7 +233,7 @@ fn clip(text: &str) -> &str {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let now = clock::steady();
+        let now = self.ended.unwrap_or_else(clock::steady);
         if let Some(meters) = &mut self.meters {
             meters.settle(&mut self.ticket, clock::moment(now));
         }

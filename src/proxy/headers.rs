@@ -33,7 +33,7 @@ pub(super) fn is_grpc(request: &Request<Incoming>) -> bool {
 pub(super) fn check(request: &mut Request<Incoming>, exchange: &mut Exchange) -> Result<(), Fault> {
     let (headers, uri, version) = (request.headers(), request.uri(), request.version());
     let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
-    let had_length = exchange.session.wire.take_head(is_chunked.then(|| request.method().as_str()));
+    let had_length = exchange.session.take_head(is_chunked.then(|| request.method().as_str()));
     if is_chunked && (had_length || tokens(headers, &header::TRANSFER_ENCODING).count() != 1) {
         return Err(Fault::AmbiguousFraming);
     }

@@ -14,10 +14,13 @@ mod request;
 mod tls;
 mod transport;
 mod upstream;
+mod wire;
 mod worker;
 
 pub(crate) use client::{accept, bind};
 pub(crate) use fault::Fault;
+#[cfg(any(test, fuzzing))]
+pub(crate) use meter::Scanner;
 pub(crate) use plan::{Parts, Plan, Proxy};
 pub(crate) use refusal::Handlers;
 pub use refusal::{RejectedHandler, Rejection};

@@ -14,6 +14,7 @@ use tokio::sync::mpsc;
 use super::client;
 use super::plan::{Plan, Proxy};
 use super::upstream::Pool;
+use super::wire::Outbox;
 use crate::pace::clock;
 use crate::store::{Fleet, Lane};
 
@@ -23,6 +24,7 @@ const TIDY_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct Worker {
     pub(super) proxy: Arc<Proxy>,
     pub(super) lane: Option<Arc<Lane>>,
+    pub(super) outbox: Rc<Outbox>,
     view: RefCell<Rc<View>>,
     /// The task of each open connection, to wake for shutdown.
     tasks: RefCell<HashMap<u64, Waker>>,
@@ -72,13 +74,13 @@ impl WorkerHandle {
 }
 
 impl View {
-    fn new(plan: Arc<Plan>, previous: &[Rc<Pool>]) -> Rc<Self> {
+    fn new(plan: Arc<Plan>, previous: &[Rc<Pool>], outbox: &Rc<Outbox>) -> Rc<Self> {
         let previous: HashMap<_, _> =
             previous.iter().map(|pool| (Arc::as_ptr(&pool.endpoint), pool)).collect();
         let pools =
             plan.endpoints.iter().map(|endpoint| match previous.get(&Arc::as_ptr(endpoint)) {
                 Some(&pool) => Rc::clone(pool),
-                None => Rc::new(Pool::new(Arc::clone(endpoint))),
+                None => Rc::new(Pool::new(Arc::clone(endpoint), Rc::clone(outbox))),
             });
         Rc::new(Self { pools: pools.collect(), plan })
     }
@@ -88,8 +90,11 @@ impl Worker {
     /// Serves what comes to `inbox`, on a local runtime, until the proxy has closed and its
     /// requests have finished or run out of time.
     pub async fn run(proxy: Arc<Proxy>, fleet: Option<Arc<Fleet>>, Inbox(mut inbox, load): Inbox) {
+        let outbox = Rc::<Outbox>::default();
+        tokio::task::spawn_local(Rc::clone(&outbox).run());
         let worker = Rc::new(Self {
-            view: View::new(proxy.plan.load_full(), &[]).into(),
+            view: View::new(proxy.plan.load_full(), &[], &outbox).into(),
+            outbox,
             proxy,
             lane: fleet.map(|fleet| Arc::new(Lane::spawn(fleet))),
             tasks: RefCell::default(),
@@ -107,7 +112,7 @@ impl Worker {
                     None => break,
                 },
                 Some(_) = connections.join_next() => {}
-                _ = tidy.tick() => worker.view().pools.iter().for_each(|pool| pool.tidy(clock::steady())),
+                _ = tidy.tick() => worker.tidy(),
             }
         }
         worker.tasks.borrow().values().for_each(Waker::wake_by_ref);
@@ -127,12 +132,18 @@ impl Worker {
         }
     }
 
+    fn tidy(&self) {
+        self.view().pools.iter().for_each(|pool| pool.tidy(clock::steady()));
+        // The binary's allocator gives freed memory back only when it is next used.
+        mimalloc::collect(false);
+    }
+
     /// The latest plan.
     #[inline]
     pub(super) fn view(&self) -> Rc<View> {
         let (plan, mut view) = (self.proxy.plan.load(), self.view.borrow_mut());
         if !Arc::ptr_eq(&plan, &view.plan) {
-            *view = View::new(Arc::clone(&plan), &view.pools);
+            *view = View::new(Arc::clone(&plan), &view.pools, &self.outbox);
         }
         Rc::clone(&view)
     }

@@ -105,7 +105,7 @@ local function window(closes)
           return { used = used, opened = opened, closes = closing, changed = closing ~= closed }
         end
       end
-      return { used = 0, opened = now, closes = closes(rule, now) }
+      return { used = 0, opened = now, closes = closes(rule, now), changed = text }
     end,
     wait = function(state, rule, amount) return state.used + amount > rule.capacity and state.closes - now or 0 end,
     charge = add,

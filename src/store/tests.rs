@@ -1,1 +1,223 @@
+//! One suite of cases, run against the rules in memory and against the script in a real Redis.
 
+use std::cell::Cell;
+use std::process::{Child, Command, Stdio};
+
+use jiff::tz::TimeZone;
+use proptest::prelude::*;
+
+use super::wire::{Call, Caller};
+use super::*;
+use crate::limit::*;
+
+const START: Micros = 1_800_000_000 * SECOND;
+const MINUTE: Micros = 60 * SECOND;
+
+/// A server whose script takes the time from the caller.
+struct Redis {
+    server: Child,
+    connection: redis::Connection,
+    hash: String,
+    serial: u64,
+    _folder: tempfile::TempDir,
+}
+
+impl Redis {
+    fn start() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("socket");
+        let mut command = Command::new("redis-server");
+        command
+            .args(["--port", "0", "--save", "", "--unixsocket"])
+            .arg(&socket)
+            .stdout(Stdio::null());
+        let server = command.spawn().expect("redis-server is needed: see scripts/test");
+        let client = redis::Client::open(format!("unix://{}", socket.display())).unwrap();
+        let pause = |_: &_| std::thread::sleep(std::time::Duration::from_millis(10));
+        let mut connection =
+            (0..3000).find_map(|_| client.get_connection().inspect_err(pause).ok()).unwrap();
+        let script = include_str!("decide.lua").replace("redis.call('TIME')", "{ 0, ARGV[4] }");
+        let hash = redis::Script::new(&script).load(&mut connection).unwrap();
+        Self { server, connection, hash, serial: 0, _folder: folder }
+    }
+
+    fn send(&mut self, call: &Call, holder: u64, now: Micros) -> Vec<Answer> {
+        let caller = Caller {
+            prefix: "test",
+            holder,
+            serial: self.serial,
+            keep_ms: 60_000,
+            now,
+            store_now: now,
+        };
+        let reply: Vec<u8> =
+            call.command(&self.hash, 0, caller).arg(now).query(&mut self.connection).unwrap();
+        call.answers(&reply).unwrap()
+    }
+
+    /// One job. `held` is how many slots the holder says it has.
+    fn apply(
+        &mut self,
+        action: Action,
+        entries: &[Entry],
+        (holder, held): (u64, u64),
+        now: Micros,
+    ) -> Vec<Answer> {
+        let mut call = Call::default();
+        call.start_job(action);
+        entries.iter().for_each(|entry| _ = call.push(entry, held));
+        self.serial += 1;
+        self.send(&call, holder, now)
+    }
+}
+
+impl Drop for Redis {
+    fn drop(&mut self) {
+        let _ = self.server.kill().and_then(|()| self.server.wait());
+    }
+}
+
+fn entry(key: u64, rule: &Rule, amount: u64) -> Entry {
+    Entry { counter: 1, key, rule: rule.clone(), since: 0, amount, dry_run: false, charged: 0 }
+}
+
+fn rule(kind: u8, count: u64, period: Micros) -> Rule {
+    match kind {
+        0 => Rule::Slots(count),
+        1 => Rule::TokenBucket(TokenBucket::new(count, period, count + 1)),
+        2 => Rule::FixedWindow(FixedWindow { count, period }),
+        3 => Rule::SlidingWindow(SlidingWindow { count, period }),
+        _ => Rule::Quota(Quota { count, unit: CalendarUnit::Hour, zone: TimeZone::UTC }),
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    Take(u64),
+    Charge(u64),
+    RefundLast,
+    Reset,
+    /// A new count, and a new period in minutes.
+    Retune(u64, u64),
+}
+
+#[test]
+fn the_script_and_the_rules_in_memory_agree() {
+    let step = prop_oneof![
+        12 => (0..4u64).prop_map(Step::Take),
+        1 => (1..9u64).prop_map(Step::Charge),
+        3 => Just(Step::RefundLast),
+        1 => Just(Step::Reset),
+        1 => (0..9u64, 1..40u64).prop_map(|(count, minutes)| Step::Retune(count, minutes)),
+    ];
+    let gap = prop_oneof![Just(0), 0..MINUTE, 0..20 * MINUTE];
+    let (redis, keys) = (std::cell::RefCell::new(Redis::start()), Cell::new(0));
+    proptest!(crate::seeded(250), |(kind in 0..5u8, count in 1..9u64, steps in prop::collection::vec((gap, step), 1..60))| {
+        let (mut rule, mut usage, key) = (rule(kind, count, 7 * MINUTE + 1), Usage::fresh(0), keys.replace(keys.get() + 1));
+        let (mut now, mut since, mut charges) = (Moment::at(START), 0, Vec::new());
+        for (gap, step) in steps {
+            now = Moment::at(now.steady + gap);
+            rule.advance(&mut usage, now);
+            let (held, mut fit, mut charged) = (rule.used(&usage), Fit::Now, 0);
+            let (action, amount) = match step {
+                Step::Take(amount) => (Action::Take, amount),
+                Step::Charge(amount) => (Action::Charge, amount),
+                Step::RefundLast => charges.pop().map_or((Action::Peek, 0), |(amount, at): (u64, Moment)| {
+                    rule.refund(&mut usage, amount, at, now);
+                    charged = at.steady;
+                    (Action::Refund, amount)
+                }),
+                Step::Reset if kind == 0 => continue,
+                Step::Reset => {
+                    (usage, charges) = (Usage::fresh(0), Vec::new());
+                    (Action::Reset, 0)
+                }
+                Step::Retune(count, minutes) => {
+                    let old = std::mem::replace(&mut rule, self::rule(kind, count, minutes * MINUTE));
+                    rule.adopt(&mut usage, old.unit(), now);
+                    since = now.steady;
+                    (Action::Peek, 0)
+                }
+            };
+            if action == Action::Take {
+                fit = rule.fit(&usage, amount, 0, now);
+            }
+            if matches!(action, Action::Take | Action::Charge) && fit == Fit::Now && amount > 0 {
+                rule.charge(&mut usage, amount, now);
+                charges.push((amount, now));
+            }
+            let entry = Entry { since, charged, ..entry(key, &rule, amount) };
+            let answer = redis.borrow_mut().apply(action, &[entry], (1, held), now.steady)[0];
+            prop_assert_eq!((answer.fit, answer.room), (fit, rule.room(&usage, now)), "{:?} {:?}", action, rule);
+        }
+    });
+}
+
+#[test]
+fn a_job_is_all_or_nothing_and_a_dry_run_refuses_nothing() {
+    let (mut redis, roomy, tight) = (Redis::start(), rule(2, 9, MINUTE), rule(2, 1, MINUTE));
+    let mut remaining = |dry_run| {
+        let entries = [entry(1, &roomy, 1), Entry { dry_run, ..entry(2, &tight, 1) }];
+        redis.apply(Action::Take, &entries, (1, 0), START)[0].room.remaining
+    };
+    assert_eq!([remaining(false), remaining(false), remaining(true)], [8, 8, 7]);
+}
+
+#[test]
+fn a_bundle_that_is_sent_twice_is_applied_once() {
+    let (mut redis, mut call) = (Redis::start(), Call::default());
+    for count in [5, 5, 9] {
+        call.start_job(Action::Take);
+        call.push(&entry(1, &rule(3, count, MINUTE), 1), 0);
+    }
+    let first = redis.send(&call, 1, START);
+    assert_eq!(
+        Vec::from_iter(first.iter().map(|answer| answer.room.remaining)),
+        [4, 3, 6],
+        "a key under two tiers"
+    );
+    assert_eq!(redis.send(&call, 1, START + 1), first);
+}
+
+#[test]
+fn a_lease_lasts_only_while_it_is_renewed() {
+    let (mut redis, slot) = (Redis::start(), [entry(1, &Rule::Slots(1), 1)]);
+    let mut fit = |action, holder, seconds| {
+        redis.apply(action, &slot, holder, START + seconds * SECOND)[0].fit
+    };
+    assert_eq!(fit(Action::Take, (1, 0), 0), Fit::Now);
+    fit(Action::Peek, (1, 1), 7);
+    assert_eq!(
+        [fit(Action::Take, (2, 0), 14), fit(Action::Take, (2, 0), 15)],
+        [Fit::OnRelease, Fit::Now]
+    );
+}
+
+#[test]
+fn a_replicas_clock_has_no_effect() {
+    let mut redis = Redis::start();
+    for kind in 1..4 {
+        let mut call = Call::default();
+        call.start_job(Action::Take);
+        call.push(&entry(kind.into(), &rule(kind, 1, MINUTE), 1), 0);
+        let passed =
+            [START, START + 60 * MINUTE, START - 60 * MINUTE, START].into_iter().filter(|&now| {
+                redis.serial += 1;
+                let caller = Caller {
+                    prefix: "test",
+                    holder: 1,
+                    serial: redis.serial,
+                    keep_ms: 1000,
+                    now,
+                    store_now: START,
+                };
+                let reply: Vec<u8> = call
+                    .command(&redis.hash, 0, caller)
+                    .arg(START)
+                    .query(&mut redis.connection)
+                    .unwrap();
+                call.answers(&reply).unwrap()[0].fit == Fit::Now
+            });
+        assert_eq!(passed.count() as u64, rule(kind, 1, MINUTE).capacity());
+    }
+}

@@ -15,10 +15,13 @@ const HTTP2_OPENING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\
 
 #[tokio::test]
 async fn a_handshake_that_never_comes_is_closed() {
-    let mut proxy = Proxy::prepare("
+    let mut proxy = Proxy::prepare(
+        "
         timeouts: { handshake: 200ms, head: 1h }
         trusted_proxies: 127.0.0.1
-        listen: [{ address: 0, tls: { cert: c, key: k } }, { address: 0, proxy_protocol: true }]", "http://127.0.0.1:1");
+        listen: [{ address: 0, tls: { cert: c, key: k } }, { address: 0, proxy_protocol: true }]",
+        "http://127.0.0.1:1",
+    );
     let (certificate, key) = Authority::new().issue("localhost");
     proxy.write("c", certificate);
     proxy.write("k", key);
@@ -69,13 +72,17 @@ async fn an_upload_that_stalls_or_trickles_gets_408_and_loses_its_slot() {
         })
         .await;
         assert_has(&stalled.read_to("}").await, &["408", "upload_stalled"]);
-        assert_eq!((proxy.metric("in_flight").await, proxy.metric("upstream_errors_total").await), (0, 0));
+        assert_eq!(
+            (proxy.metric("in_flight").await, proxy.metric("upstream_errors_total").await),
+            (0, 0)
+        );
     }
 }
 
 #[tokio::test]
 async fn a_reader_that_stalls_loses_its_slot() {
-    let (proxy, _upstream) = start("timeouts: { download: 300ms }\nlimits: { a: { concurrency: 9 } }").await;
+    let (proxy, _upstream) =
+        start("timeouts: { download: 300ms }\nlimits: { a: { concurrency: 9 } }").await;
     for call in [proxy.call("/?bytes=999999999"), proxy.call("/?bytes=999999999").http2()] {
         let unread = call.open().await.unwrap();
         proxy.until_metric("in_flight", 0).await;
@@ -85,9 +92,16 @@ async fn a_reader_that_stalls_loses_its_slot() {
 
 #[tokio::test]
 async fn healthy_streams_outlast_every_timeout() {
-    let (proxy, upstream) = start("timeouts: { head: 500ms, idle: 500ms, upload: 1s, download: 500ms, first_byte: 500ms }").await;
-    let quiet = [proxy.call("/?drip").open().await.unwrap(), proxy.call("/?drip").http2().open().await.unwrap()];
-    let mut uploading = proxy.raw("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 100\r\n\r\n").await;
+    let (proxy, upstream) = start(
+        "timeouts: { head: 500ms, idle: 500ms, upload: 1s, download: 500ms, first_byte: 500ms }",
+    )
+    .await;
+    let quiet = [
+        proxy.call("/?drip").open().await.unwrap(),
+        proxy.call("/?drip").http2().open().await.unwrap(),
+    ];
+    let mut uploading =
+        proxy.raw("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 100\r\n\r\n").await;
     for _ in 0..20 {
         sleep(Duration::from_millis(100)).await;
         uploading.send("12345").await;
@@ -129,7 +143,10 @@ async fn heads_and_bodies_over_their_size_are_refused() {
         assert_eq!(client(proxy.call("POST /").body(vec![0; 1000])).status().await, 200);
         assert_eq!(client(proxy.call("POST /").body(vec![0; 1001])).status().await, 413);
     }
-    let chunked = format!("POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n3e9\r\n{}\r\n0\r\n\r\n", "x".repeat(1001));
+    let chunked = format!(
+        "POST / HTTP/1.1\r\nhost: a\r\ntransfer-encoding: chunked\r\n\r\n3e9\r\n{}\r\n0\r\n\r\n",
+        "x".repeat(1001)
+    );
     assert_has(&proxy.raw(chunked).await.read_to("}").await, &["HTTP/1.1 413"]);
 }
 
@@ -145,7 +162,10 @@ async fn connections_are_bounded_in_all_and_by_address() {
     }
     held.clear();
     proxy.until_metric("connections", 0).await;
-    assert_eq!((proxy.call("/").status().await, proxy.metric("connections_refused_total").await), (200, 2));
+    assert_eq!(
+        (proxy.call("/").status().await, proxy.metric("connections_refused_total").await),
+        (200, 2)
+    );
 }
 
 #[tokio::test]
@@ -153,7 +173,13 @@ async fn running_out_of_descriptors_neither_kills_nor_spins() {
     let upstream = Upstream::start().await;
     let mut proxy = Proxy::prepare("max_connections: 9999", &upstream.url());
     let mut limited = Command::new("sh");
-    proxy.launch_with(limited.args(["-c", "ulimit -n 64 && exec \"$0\" run \"$1\"", BINARY]).arg(proxy.file())).await;
+    proxy
+        .launch_with(
+            limited
+                .args(["-c", "ulimit -n 64 && exec \"$0\" run \"$1\"", BINARY])
+                .arg(proxy.file()),
+        )
+        .await;
     let mut flood = Vec::new();
     for _ in 0..100 {
         flood.push(proxy.raw("").await);

@@ -9,7 +9,9 @@ use crate::harness::*;
 #[tokio::test]
 async fn exactly_the_allowance_passes_at_once_on_several_workers() {
     for algorithm in ["token_bucket", "fixed_window", "sliding_window"] {
-        let limit = format!("workers: 4\nlimits: {{ a: {{ key: header.x-api-key, rate: 50/h, algorithm: {algorithm} }} }}");
+        let limit = format!(
+            "workers: 4\nlimits: {{ a: {{ key: header.x-api-key, rate: 50/h, algorithm: {algorithm} }} }}"
+        );
         let (proxy, upstream) = start(&limit).await;
         let statuses = proxy.call("/").key("new").at_once(200).await;
         assert_eq!((count(&statuses, 200), count(&statuses, 429), upstream.hits()), (50, 150, 50));
@@ -20,25 +22,31 @@ async fn exactly_the_allowance_passes_at_once_on_several_workers() {
 
 #[tokio::test]
 async fn a_refusal_spends_nothing_on_the_other_limits() {
-    let (proxy, _upstream) = start("
+    let (proxy, _upstream) = start(
+        "
         services:
           api:
             upstream: UPSTREAM
             limits: { all: { rate: 10/h } }
-            methods: [{ name: A, route: /a, limits: { own: { rate: 3/h } } }]").await;
+            methods: [{ name: A, route: /a, limits: { own: { rate: 3/h } } }]",
+    )
+    .await;
     assert_eq!((proxy.call("/a").passes(5).await, proxy.call("/b").passes(10).await), (3, 7));
 }
 
 #[tokio::test]
 async fn equal_limits_count_apart_and_inherited_ones_together() {
-    let (proxy, _upstream) = start("
+    let (proxy, _upstream) = start(
+        "
         limits: { top: { rate: 5/h } }
         services:
           a: { prefix: /a, upstream: UPSTREAM, limits: { own: { rate: 2/h } } }
           b: { prefix: /b, upstream: UPSTREAM, limits: { own: { rate: 2/h } } }
           c: { prefix: /c, upstream: UPSTREAM }
           d: { prefix: /d, upstream: UPSTREAM, limits: { top: { rate: 3/h } } }
-          e: { prefix: /e, upstream: UPSTREAM, limits: { top: off } }").await;
+          e: { prefix: /e, upstream: UPSTREAM, limits: { top: off } }",
+    )
+    .await;
     for (path, passes) in [("/a", 2), ("/b", 2), ("/c", 1), ("/d", 3), ("/e", 6)] {
         assert_eq!(proxy.call(path).passes(6).await, passes, "{path}");
     }
@@ -46,7 +54,8 @@ async fn equal_limits_count_apart_and_inherited_ones_together() {
 
 #[tokio::test]
 async fn dubbo_execute_limits_mean_what_they_do_there() {
-    let (proxy, upstream) = start("
+    let (proxy, upstream) = start(
+        "
         services:
           UserProvider:
             registry: hangzhouzk
@@ -60,12 +69,23 @@ async fn dubbo_execute_limits_mean_what_they_do_there() {
               - { name: GetUser, execute.limit: '20' }
               - { name: UpdateUser, execute.limit: -1 }
               - { name: AddUser }
-        handlers: { busy: { status: 418 } }").await;
+        handlers: { busy: { status: 418 } }",
+    )
+    .await;
     let rpc = |name: &str| proxy.call(&format!("POST /com.example.UserProvider/{name}?hold"));
     let held = [("GetUser", 20), ("DeleteUser", 120), ("AddUser", 80), ("UpdateUser", 30)];
-    let held = Vec::from_iter(held.into_iter().flat_map(|(name, times)| (0..times).map(move |_| rpc(name).spawn())));
+    let held = Vec::from_iter(
+        held.into_iter().flat_map(|(name, times)| (0..times).map(move |_| rpc(name).spawn())),
+    );
     upstream.until_hits(250).await;
-    assert_eq!([rpc("GetUser").status().await, rpc("DeleteUser").status().await, rpc("AddUser").status().await], [503, 418, 503]);
+    assert_eq!(
+        [
+            rpc("GetUser").status().await,
+            rpc("DeleteUser").status().await,
+            rpc("AddUser").status().await
+        ],
+        [503, 418, 503]
+    );
     assert_eq!(proxy.metric(r#"in_flight method="""#).await, 200);
     upstream.release(250);
     for request in held {
@@ -88,12 +108,17 @@ async fn a_slot_is_held_until_the_body_ends() {
 
 #[tokio::test]
 async fn every_way_of_ending_frees_the_slot_once() {
-    let yaml = |limits: &str| format!("
+    let yaml = |limits: &str| {
+        format!(
+            "
         limits: {limits}
         services:
           api: {{ upstream: UPSTREAM }}
           slow: {{ prefix: /slow, upstream: UPSTREAM, timeouts: {{ first_byte: 100ms }} }}
-          dead: {{ prefix: /dead, upstream: 'http://{}' }}", free_address());
+          dead: {{ prefix: /dead, upstream: 'http://{}' }}",
+            free_address()
+        )
+    };
     let (proxy, upstream) = start(&yaml("{ one: { concurrency: 1, wait: 20s } }")).await;
     for request in [
         "POST / HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\npart",
@@ -111,7 +136,10 @@ async fn every_way_of_ending_frees_the_slot_once() {
         proxy.until_metric("in_flight", 0).await;
     }
     until(async || upstream.in_flight() == 0).await;
-    assert_eq!((proxy.call("/dead").status().await, proxy.call("/slow?hold").status().await), (502, 504));
+    assert_eq!(
+        (proxy.call("/dead").status().await, proxy.call("/slow?hold").status().await),
+        (502, 504)
+    );
     until(async || upstream.in_flight() == 0).await;
     let breaking = proxy.call("/?break").open().await.unwrap();
     upstream.release(1);
@@ -144,7 +172,8 @@ async fn a_lowered_concurrency_admits_none_until_fewer_remain() {
 
 #[tokio::test]
 async fn a_flood_of_keys_forgives_nobody_and_locks_nobody_out() {
-    let (proxy, _upstream) = start("limits: { a: { key: header.x-api-key, rate: 2/h, max_keys: 100 } }").await;
+    let (proxy, _upstream) =
+        start("limits: { a: { key: header.x-api-key, rate: 2/h, max_keys: 100 } }").await;
     assert_eq!(proxy.call("/").key("known").passes(3).await, 2);
     let mut passed = 0;
     for key in 0..500 {
@@ -162,7 +191,9 @@ async fn a_flood_of_keys_forgives_nobody_and_locks_nobody_out() {
 #[tokio::test]
 async fn a_retry_after_the_advertised_wait_passes() {
     for (rate, retry_after) in [("1/900ms", 1), ("1/2900ms", 3)] {
-        let (proxy, _upstream) = start(&format!("limits: {{ a: {{ rate: {rate} }}, short: {{ rate: 1/500ms }} }}")).await;
+        let (proxy, _upstream) =
+            start(&format!("limits: {{ a: {{ rate: {rate} }}, short: {{ rate: 1/500ms }} }}"))
+                .await;
         let statuses = tokio::join!(proxy.call("/"), proxy.call("/"));
         let refused = if statuses.0.status == 429 { statuses.0 } else { statuses.1 };
         assert_eq!(refused.header("retry-after"), retry_after.to_string());
@@ -173,8 +204,14 @@ async fn a_retry_after_the_advertised_wait_passes() {
 
 #[tokio::test]
 async fn forwarded_addresses_count_only_from_trusted_proxies() {
-    let (proxy, _upstream) = start("trusted_proxies: [127.0.0.2, 10.0.0.0/8]\nlimits: { a: { key: ip, rate: 1/h } }").await;
-    let via = |host, lines: &[&str]| lines.iter().fold(proxy.call("/").from(host), |call, line| call.header("x-forwarded-for", line));
+    let (proxy, _upstream) =
+        start("trusted_proxies: [127.0.0.2, 10.0.0.0/8]\nlimits: { a: { key: ip, rate: 1/h } }")
+            .await;
+    let via = |host, lines: &[&str]| {
+        lines
+            .iter()
+            .fold(proxy.call("/").from(host), |call, line| call.header("x-forwarded-for", line))
+    };
     for (host, lines, status) in [
         (1, &["192.0.2.1"][..], 200),
         (1, &["192.0.2.2"], 429),
@@ -193,11 +230,16 @@ async fn forwarded_addresses_count_only_from_trusted_proxies() {
 
 #[tokio::test]
 async fn requests_never_add_series() {
-    let (proxy, _upstream) = start("limits: { a: { key: [host, path, verb, header.x-api-key], rate: 9/h } }").await;
+    let (proxy, _upstream) =
+        start("limits: { a: { key: [host, path, verb, header.x-api-key], rate: 9/h } }").await;
     let mut series = Vec::new();
     for requests in [0..1, 1..1000] {
         for n in requests {
-            proxy.call(&format!("V{n} /p{n}")).header("host", &format!("h{n}")).key(&format!("k{n}")).await;
+            proxy
+                .call(&format!("V{n} /p{n}"))
+                .header("host", &format!("h{n}"))
+                .key(&format!("k{n}"))
+                .await;
         }
         series.push(proxy.ask("/metrics").await.body.lines().count());
     }
@@ -206,13 +248,28 @@ async fn requests_never_add_series() {
 
 #[tokio::test]
 async fn each_choice_for_a_missing_key() {
-    for (choice, statuses) in [("ip", [200, 429, 200]), ("shared", [200, 429, 429]), ("skip", [200; 3]), ("reject", [400; 3])] {
-        let (proxy, _upstream) = start(&format!("limits: {{ a: {{ key: header.x-api-key, rate: 1/h, missing_key: {choice} }} }}")).await;
+    for (choice, statuses) in [
+        ("ip", [200, 429, 200]),
+        ("shared", [200, 429, 429]),
+        ("skip", [200; 3]),
+        ("reject", [400; 3]),
+    ] {
+        let (proxy, _upstream) = start(&format!(
+            "limits: {{ a: {{ key: header.x-api-key, rate: 1/h, missing_key: {choice} }} }}"
+        ))
+        .await;
         for (host, status) in [1, 1, 2].into_iter().zip(statuses) {
             assert_eq!(proxy.call("/").from(host).status().await, status, "{choice}");
         }
-        assert_eq!(proxy.call("/").key("127.0.0.1").status().await, 200, "addresses count apart from keys");
-        let preflight = proxy.call("OPTIONS /").header("origin", "https://a").header("access-control-request-method", "GET");
+        assert_eq!(
+            proxy.call("/").key("127.0.0.1").status().await,
+            200,
+            "addresses count apart from keys"
+        );
+        let preflight = proxy
+            .call("OPTIONS /")
+            .header("origin", "https://a")
+            .header("access-control-request-method", "GET");
         assert_eq!(preflight.passes(3).await, 3);
         assert_eq!(proxy.call("/").key("a").key("b").status().await, 400);
     }

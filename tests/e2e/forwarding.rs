@@ -24,21 +24,27 @@ async fn the_upstream_gets_the_original_bytes_without_hop_by_hop_headers() {
         .await;
     let seen = reply.json();
     assert!(seen["target"].as_str().unwrap().starts_with("/A//b%2Cc;v=1/?q=%20&"));
-    assert_eq!(seen["headers"], json!({
-        "host": "Example.com:81",
-        "content-length": "5",
-        "x-twice": "1|2",
-        "x-forwarded-for": "127.0.0.1",
-        "x-forwarded-host": "Example.com:81",
-        "x-forwarded-proto": "http",
-    }));
+    assert_eq!(
+        seen["headers"],
+        json!({
+            "host": "Example.com:81",
+            "content-length": "5",
+            "x-twice": "1|2",
+            "x-forwarded-for": "127.0.0.1",
+            "x-forwarded-host": "Example.com:81",
+            "x-forwarded-proto": "http",
+        })
+    );
     assert_eq!(["x-inner", "keep-alive", "x-kept"].map(|name| reply.header(name)), ["", "", "1"]);
 }
 
 #[tokio::test]
 async fn a_trusted_proxys_headers_are_added_to() {
     let (proxy, _upstream) = start("trusted_proxies: 127.0.0.1").await;
-    let call = proxy.call("/").header("x-forwarded-for", "192.0.2.1").header("x-forwarded-for", "192.0.2.2");
+    let call = proxy
+        .call("/")
+        .header("x-forwarded-for", "192.0.2.1")
+        .header("x-forwarded-for", "192.0.2.2");
     let seen = call.header("x-forwarded-proto", "https").await.json();
     assert_eq!(seen["headers"]["x-forwarded-for"], "192.0.2.1, 192.0.2.2, 127.0.0.1");
     assert_eq!(seen["headers"]["x-forwarded-proto"], "https");
@@ -96,7 +102,10 @@ async fn trailers_pass_and_a_broken_body_stays_broken() {
         let proxy = Proxy::start("", &format!("{scheme}://{}", upstream.address)).await;
         for client in [|call| call, Call::http2] {
             let call = client(proxy.call("/?trailer&h.trailer=x-sum").header("te", "trailers"));
-            assert_eq!(call.open().await.unwrap().collect().await.unwrap().trailers().unwrap()["x-sum"], "7");
+            assert_eq!(
+                call.open().await.unwrap().collect().await.unwrap().trailers().unwrap()["x-sum"],
+                "7"
+            );
             let breaking = client(proxy.call("/?break")).open().await.unwrap();
             upstream.release(1);
             assert!(breaking.collect().await.is_err());
@@ -126,7 +135,9 @@ async fn http_1_0_works_on_either_side() {
 
 #[tokio::test]
 async fn what_servers_would_read_in_different_ways_gets_400() {
-    let (proxy, upstream) = start("services: { api: { upstream: UPSTREAM, methods: [{ name: A, route: /a/b }] } }").await;
+    let (proxy, upstream) =
+        start("services: { api: { upstream: UPSTREAM, methods: [{ name: A, route: /a/b }] } }")
+            .await;
     for head in [
         "GET / HTTP/1.1",
         "GET / HTTP/1.1\r\nhost: a\r\nhost: b",
@@ -150,7 +161,11 @@ async fn what_servers_would_read_in_different_ways_gets_400() {
 #[tokio::test]
 async fn a_request_cannot_choose_where_it_is_forwarded() {
     let ((proxy, upstream), other) = (start("").await, Upstream::start().await);
-    let request = format!("GET {}/x HTTP/1.1\r\nhost: {}\r\nconnection: close\r\n\r\n", other.url(), other.address);
+    let request = format!(
+        "GET {}/x HTTP/1.1\r\nhost: {}\r\nconnection: close\r\n\r\n",
+        other.url(),
+        other.address
+    );
     assert_has(&proxy.raw(request).await.rest().await, &["200 OK", r#""authority":null"#]);
     assert_eq!((upstream.targets(), other.connections()), (vec!["/x".into()], 0));
 }
@@ -162,13 +177,16 @@ async fn a_gibibyte_each_way_takes_little_memory() {
     proxy.call("/").await;
     let before = proxy.memory("VmRSS");
 
-    let mut client = proxy.raw(format!("PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: {GIB}\r\n\r\n")).await;
+    let mut client =
+        proxy.raw(format!("PUT / HTTP/1.1\r\nhost: a\r\ncontent-length: {GIB}\r\n\r\n")).await;
     let piece = vec![0; 1 << 20];
     for _ in 0..GIB / piece.len() {
         client.send(&piece).await;
     }
     assert_has(&client.read_to("\"verb\"").await, &[&format!("\"size\":{GIB}")]);
-    for call in [proxy.call(&format!("/?bytes={GIB}")), proxy.call(&format!("/?bytes={GIB}")).http2()] {
+    for call in
+        [proxy.call(&format!("/?bytes={GIB}")), proxy.call(&format!("/?bytes={GIB}")).http2()]
+    {
         let (mut body, mut size) = (call.open().await.unwrap().into_body(), 0);
         // A reader that is slow to start.
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;

@@ -25,7 +25,17 @@ fn install(proxy: &Proxy, authority: &Authority, name: &str, file: &str) {
 async fn curl_tls(proxy: &Proxy, name: &str, version: &str) -> Option<String> {
     let (port, ca) = (proxy.address().port(), proxy.path("ca.crt"));
     let (resolve, url) = (format!("{name}:{port}:127.0.0.1"), format!("https://{name}:{port}/"));
-    let options = ["-si", "--noproxy", "*", version, "--cacert", ca.to_str().unwrap(), "--resolve", &resolve, &url];
+    let options = [
+        "-si",
+        "--noproxy",
+        "*",
+        version,
+        "--cacert",
+        ca.to_str().unwrap(),
+        "--resolve",
+        &resolve,
+        &url,
+    ];
     let output = run("curl", &options).await;
     output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
 }
@@ -33,13 +43,18 @@ async fn curl_tls(proxy: &Proxy, name: &str, version: &str) -> Option<String> {
 #[tokio::test]
 async fn every_pairing_of_client_and_upstream_protocols() {
     let authority = Authority::new();
-    let (plain, secure) = (Upstream::start().await, Upstream::on(free_address(), Some(authority.acceptor("localhost"))).await);
+    let (plain, secure) = (
+        Upstream::start().await,
+        Upstream::on(free_address(), Some(authority.acceptor("localhost"))).await,
+    );
     for (url, options, spoken) in [
         (plain.url(), "", "HTTP/1.1"),
         (format!("h2c://{}", plain.address), "", "HTTP/2.0"),
         (format!("https://localhost:{}", secure.address.port()), "ca_file: ca.crt", "HTTP/1.1"),
     ] {
-        let yaml = format!("listen: [{{ address: 0, tls: {{ cert: a.crt, key: a.key }} }}, 0]\nservices: {{ api: {{ upstream: UPSTREAM, {options} }} }}");
+        let yaml = format!(
+            "listen: [{{ address: 0, tls: {{ cert: a.crt, key: a.key }} }}, 0]\nservices: {{ api: {{ upstream: UPSTREAM, {options} }} }}"
+        );
         let mut proxy = Proxy::prepare(&yaml, &url);
         install(&proxy, &authority, "localhost", "a");
         proxy.launch().await;
@@ -47,20 +62,38 @@ async fn every_pairing_of_client_and_upstream_protocols() {
             let reply = curl_tls(&proxy, "localhost", version).await.unwrap();
             assert_has(&reply, &[status_line, spoken, r#""x-forwarded-proto":"https""#]);
         }
-        let [secure_url, plain_url] = [("https", 0), ("http", 1)].map(|(scheme, n)| format!("{scheme}://{}/?bytes=20000", proxy.addresses[n]));
-        for options in [&["--h1", &secure_url][..], &["-m20", &secure_url], &["--h1", &plain_url], &["-m20", &plain_url]] {
-            assert_has(&stdout("h2load", &[&["-n400", "-c4"], options].concat()).await, &["400 succeeded", "(8000000) data"]);
+        let [secure_url, plain_url] = [("https", 0), ("http", 1)]
+            .map(|(scheme, n)| format!("{scheme}://{}/?bytes=20000", proxy.addresses[n]));
+        for options in [
+            &["--h1", &secure_url][..],
+            &["-m20", &secure_url],
+            &["--h1", &plain_url],
+            &["-m20", &plain_url],
+        ] {
+            assert_has(
+                &stdout("h2load", &[&["-n400", "-c4"], options].concat()).await,
+                &["400 succeeded", "(8000000) data"],
+            );
         }
-        let call = call(proxy.addresses[1], "POST /").http2().header("cookie", "a=1").header("cookie", "b=2");
+        let call = call(proxy.addresses[1], "POST /")
+            .http2()
+            .header("cookie", "a=1")
+            .header("cookie", "b=2");
         let seen = call.body(vec![0; 3_000_000]).await.json();
-        assert_eq!((seen["headers"]["cookie"].as_str(), seen["size"].as_u64()), (Some("a=1; b=2"), Some(3_000_000)));
+        assert_eq!(
+            (seen["headers"]["cookie"].as_str(), seen["size"].as_u64()),
+            (Some("a=1; b=2"), Some(3_000_000))
+        );
     }
 }
 
 #[tokio::test]
 async fn certificates_are_chosen_by_name_and_renewed_live() {
     let upstream = Upstream::start().await;
-    let mut proxy = Proxy::prepare("listen: { address: 0, tls: [{ cert: a.crt, key: a.key }, { cert: b.crt, key: b.key }] }", &upstream.url());
+    let mut proxy = Proxy::prepare(
+        "listen: { address: 0, tls: [{ cert: a.crt, key: a.key }, { cert: b.crt, key: b.key }] }",
+        &upstream.url(),
+    );
     let authority = Authority::new();
     install(&proxy, &authority, "a.test", "a");
     install(&proxy, &authority, "*.b.test", "b");
@@ -81,7 +114,8 @@ async fn an_upstream_with_an_untrusted_or_misnamed_certificate_gets_502() {
     let upstream = Upstream::on(free_address(), Some(authority.acceptor("localhost"))).await;
     for (host, options) in [("localhost", ""), ("127.0.0.1", "ca_file: ca.crt")] {
         let yaml = format!("services: {{ api: {{ upstream: UPSTREAM, {options} }} }}");
-        let mut proxy = Proxy::prepare(&yaml, &format!("https://{host}:{}", upstream.address.port()));
+        let mut proxy =
+            Proxy::prepare(&yaml, &format!("https://{host}:{}", upstream.address.port()));
         proxy.write("ca.crt", authority.pem());
         proxy.launch().await;
         assert_eq!(proxy.call("/").await.json()["cause"], "tls");
@@ -136,7 +170,13 @@ impl tonic::server::StreamingService<String> for Words {
 
     fn call(&mut self, request: tonic::Request<Streaming<String>>) -> Self::Future {
         let words = |text: String| {
-            let word = |word: &str| if word == "fail" { Err(Status::not_found("no such word")) } else { Ok(word.into()) };
+            let word = |word: &str| {
+                if word == "fail" {
+                    Err(Status::not_found("no such word"))
+                } else {
+                    Ok(word.into())
+                }
+            };
             stream::iter(Vec::from_iter(text.split(' ').map(word)))
         };
         let answers = match self.0 {
@@ -152,44 +192,84 @@ async fn serve_grpc(socket: impl tokio::io::AsyncRead + tokio::io::AsyncWrite + 
         let words = Words(request.uri().path().ends_with("/Join"));
         Ok::<_, Infallible>(tonic::server::Grpc::new(Text).streaming(words, request).await)
     });
-    let _ = hyper::server::conn::http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(socket), service).await;
+    let _ = hyper::server::conn::http2::Builder::new(TokioExecutor::new())
+        .serve_connection(TokioIo::new(socket), service)
+        .await;
 }
 
 #[tokio::test]
 async fn grpc_calls_of_all_four_kinds_pass_and_are_refused_as_resource_exhausted() {
     let authority = Authority::new();
     for (scheme, options) in [("h2c", ""), ("https", "ca_file: ca.crt,")] {
-        let (listener, tls) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), authority.acceptor("127.0.0.1"));
+        let (listener, tls) =
+            (TcpListener::bind("127.0.0.1:0").await.unwrap(), authority.acceptor("127.0.0.1"));
         let methods = "methods: [{ name: Once, limits: { a: { rate: 1/h } } }]";
-        let yaml = format!("services: {{ words: {{ interface: test.Words, upstream: UPSTREAM, {options} {methods} }} }}");
-        let mut proxy = Proxy::prepare(&yaml, &format!("{scheme}://{}", listener.local_addr().unwrap()));
+        let yaml = format!(
+            "services: {{ words: {{ interface: test.Words, upstream: UPSTREAM, {options} {methods} }} }}"
+        );
+        let mut proxy =
+            Proxy::prepare(&yaml, &format!("{scheme}://{}", listener.local_addr().unwrap()));
         proxy.write("ca.crt", authority.pem());
         proxy.launch().await;
         tokio::spawn(async move {
             let (socket, _) = listener.accept().await.unwrap();
-            if scheme == "h2c" { serve_grpc(socket).await } else { serve_grpc(tls.accept(socket).await.unwrap()).await }
+            if scheme == "h2c" {
+                serve_grpc(socket).await
+            } else {
+                serve_grpc(tls.accept(socket).await.unwrap()).await
+            }
         });
-        let channel = tonic::transport::Endpoint::new(format!("http://{}", proxy.address())).unwrap().connect().await.unwrap();
+        let channel = tonic::transport::Endpoint::new(format!("http://{}", proxy.address()))
+            .unwrap()
+            .connect()
+            .await
+            .unwrap();
         let client = async || {
             let mut client = tonic::client::Grpc::new(channel.clone());
             client.ready().await.map(|()| client).unwrap()
         };
-        let (path, text) = (|name| format!("/test.Words/{name}").parse().unwrap(), |text: &str| tonic::Request::new(text.to_owned()));
+        let (path, text) = (
+            |name| format!("/test.Words/{name}").parse().unwrap(),
+            |text: &str| tonic::Request::new(text.to_owned()),
+        );
 
-        assert_eq!(client().await.unary(text("one"), path("Once"), Text).await.unwrap().into_inner(), "one");
+        assert_eq!(
+            client().await.unary(text("one"), path("Once"), Text).await.unwrap().into_inner(),
+            "one"
+        );
         let refused = client().await.unary(text("two"), path("Once"), Text).await.unwrap_err();
         assert_eq!(refused.code(), Code::ResourceExhausted);
-        assert!(refused.metadata().get("grpc-retry-pushback-ms").unwrap().to_str().unwrap().starts_with("3"));
+        assert!(
+            refused
+                .metadata()
+                .get("grpc-retry-pushback-ms")
+                .unwrap()
+                .to_str()
+                .unwrap()
+                .starts_with("3")
+        );
 
         let parts = tonic::Request::new(stream::iter(["a", "b"].map(String::from)));
-        assert_eq!(client().await.client_streaming(parts, path("Join"), Text).await.unwrap().into_inner(), "ab");
+        assert_eq!(
+            client().await.client_streaming(parts, path("Join"), Text).await.unwrap().into_inner(),
+            "ab"
+        );
 
-        let mut words = client().await.server_streaming(text("a b"), path("Split"), Text).await.unwrap().into_inner();
-        assert_eq!(Vec::from_iter(words.by_ref().try_collect::<Vec<_>>().await.unwrap()), ["a", "b"]);
+        let mut words = client()
+            .await
+            .server_streaming(text("a b"), path("Split"), Text)
+            .await
+            .unwrap()
+            .into_inner();
+        assert_eq!(
+            Vec::from_iter(words.by_ref().try_collect::<Vec<_>>().await.unwrap()),
+            ["a", "b"]
+        );
 
         let (say, mut said) = tokio::sync::mpsc::unbounded_channel::<String>();
         let request = tonic::Request::new(stream::poll_fn(move |cx| said.poll_recv(cx)));
-        let mut heard = client().await.streaming(request, path("Chat"), Text).await.unwrap().into_inner();
+        let mut heard =
+            client().await.streaming(request, path("Chat"), Text).await.unwrap().into_inner();
         for word in ["ping", "pong"] {
             say.send(word.into()).unwrap();
             assert_eq!(heard.message().await.unwrap().unwrap(), word);
@@ -197,7 +277,8 @@ async fn grpc_calls_of_all_four_kinds_pass_and_are_refused_as_resource_exhausted
         say.send("fail".into()).unwrap();
         assert_eq!(heard.message().await.unwrap_err().code(), Code::NotFound);
 
-        let unknown = client().await.unary(text(""), "/other.Service/Call".parse().unwrap(), Text).await;
+        let unknown =
+            client().await.unary(text(""), "/other.Service/Call".parse().unwrap(), Text).await;
         assert_eq!(unknown.unwrap_err().code(), Code::Unimplemented);
     }
 }
@@ -219,7 +300,9 @@ async fn a_websocket_holds_its_slot_while_it_is_open() {
     for _ in 0..2 {
         let (mut socket, _) = tokio_tungstenite::connect_async(&url).await.unwrap();
         assert_eq!(socket.next().await.unwrap().unwrap(), "hello".into());
-        let Err(SocketError::Http(refusal)) = tokio_tungstenite::connect_async(&url).await else { panic!("admitted") };
+        let Err(SocketError::Http(refusal)) = tokio_tungstenite::connect_async(&url).await else {
+            panic!("admitted")
+        };
         assert_eq!(refusal.status(), 503);
         tokio::time::sleep(std::time::Duration::from_millis(400)).await;
         let large = Message::Binary(Bytes::from(vec![7; 1 << 20]));
@@ -234,8 +317,17 @@ async fn a_websocket_holds_its_slot_while_it_is_open() {
 #[tokio::test]
 async fn an_upgrade_to_http_is_not_passed_on() {
     let (proxy, _upstream) = start("").await;
-    let reply = stdout("curl", &["-s", "--noproxy", "*", "--http2", &format!("http://{}/", proxy.address())]).await;
-    assert!(reply.contains("HTTP/1.1") && !reply.contains("upgrade") && !reply.contains("http2-settings"), "{reply}");
+    let reply = stdout(
+        "curl",
+        &["-s", "--noproxy", "*", "--http2", &format!("http://{}/", proxy.address())],
+    )
+    .await;
+    assert!(
+        reply.contains("HTTP/1.1")
+            && !reply.contains("upgrade")
+            && !reply.contains("http2-settings"),
+        "{reply}"
+    );
 }
 
 #[tokio::test]
@@ -250,8 +342,10 @@ async fn server_sent_events_arrive_unbuffered() {
 
 #[tokio::test]
 async fn the_proxy_protocol_gives_the_client_and_only_trusted_peers_may_send_it() {
-    let (proxy, _upstream) = start("trusted_proxies: 127.0.0.1\nlisten: { address: 0, proxy_protocol: true }").await;
-    let request = b"GET / HTTP/1.1\r\nhost: a\r\nx-forwarded-for: 10.9.9.9\r\nconnection: close\r\n\r\n";
+    let (proxy, _upstream) =
+        start("trusted_proxies: 127.0.0.1\nlisten: { address: 0, proxy_protocol: true }").await;
+    let request =
+        b"GET / HTTP/1.1\r\nhost: a\r\nx-forwarded-for: 10.9.9.9\r\nconnection: close\r\n\r\n";
     let version_1 = b"PROXY TCP4 192.0.2.7 192.0.2.1 4711 80\r\n";
     let version_2 = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c\xc0\0\x02\x07\xc0\0\x02\x01\x12\x67\0\x50";
     for header in [&version_1[..], version_2] {
@@ -261,7 +355,10 @@ async fn the_proxy_protocol_gives_the_client_and_only_trusted_peers_may_send_it(
             client.send([&header[split..], request].concat()).await;
             assert_has(&client.rest().await, &[r#""x-forwarded-for":"192.0.2.7""#]);
         }
-        assert_eq!(Raw::open_from(proxy.address(), 2, [header, request].concat()).await.rest().await, "");
+        assert_eq!(
+            Raw::open_from(proxy.address(), 2, [header, request].concat()).await.rest().await,
+            ""
+        );
     }
     assert_eq!(proxy.raw(request).await.rest().await, "");
 }

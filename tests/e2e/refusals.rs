@@ -6,16 +6,22 @@ use crate::harness::*;
 
 #[tokio::test]
 async fn the_default_refusal_names_every_limit_and_the_longest_wait() {
-    let (proxy, _upstream) = start("
+    let (proxy, _upstream) = start(
+        "
         rate_limit_headers: both
         limits:
           minute: { key: ip, rate: 2/min }
           hour: { key: header.x-api-key, rate: 2/h, algorithm: fixed_window }
-          roomy: { rate: 100/h }").await;
+          roomy: { rate: 100/h }",
+    )
+    .await;
     let first = proxy.call("/").key("secret").await;
     assert_eq!(first.header("ratelimit-policy"), r#""minute";q=2;w=60, "hour";q=2;w=3600"#);
     assert_eq!(first.header("ratelimit"), r#""minute";r=1;t=30, "hour";r=1;t=3600"#);
-    assert_eq!(["limit", "remaining", "reset"].map(|name| first.header(&format!("x-ratelimit-{name}"))), ["2", "1", "30"]);
+    assert_eq!(
+        ["limit", "remaining", "reset"].map(|name| first.header(&format!("x-ratelimit-{name}"))),
+        ["2", "1", "30"]
+    );
 
     proxy.call("/").key("secret").await;
     let refused = proxy.call("/").key("secret").await;
@@ -27,11 +33,21 @@ async fn the_default_refusal_names_every_limit_and_the_longest_wait() {
 
 #[tokio::test]
 async fn the_status_tells_whose_limit_it_is_and_zero_has_no_retry_after() {
-    for (limit, status, retry_after) in [("concurrency: 0", 503, ""), ("concurrency: 1", 503, "1"), ("concurrency: 1, key: ip", 429, "1"), ("rate: 0/s", 429, ""), ("bandwidth: 0B/s", 429, "")] {
+    for (limit, status, retry_after) in [
+        ("concurrency: 0", 503, ""),
+        ("concurrency: 1", 503, "1"),
+        ("concurrency: 1, key: ip", 429, "1"),
+        ("rate: 0/s", 429, ""),
+        ("bandwidth: 0B/s", 429, ""),
+    ] {
         let (proxy, _upstream) = start(&format!("limits: {{ a: {{ {limit} }} }}")).await;
         let _held = proxy.call("/?drip").open().await;
         let refused = proxy.call("/").await;
-        assert_eq!((refused.status, refused.header("retry-after")), (status, retry_after), "{limit}");
+        assert_eq!(
+            (refused.status, refused.header("retry-after")),
+            (status, retry_after),
+            "{limit}"
+        );
     }
 }
 
@@ -55,8 +71,14 @@ async fn handlers_answer_with_their_own_response_or_from_a_fallback() {
           teapot: {{ status: 418 }}"#, fallback.url())).await;
     proxy.call("/text").await;
     let busy = proxy.call("/text").await;
-    assert_eq!((busy.status, busy.header("content-type"), busy.header("x-by")), (200, "application/json", "api.Text"));
-    assert_eq!(busy.json(), json!({ "wait": { "s": busy.header("retry-after").parse::<u32>().unwrap() }, "limit": "a" }));
+    assert_eq!(
+        (busy.status, busy.header("content-type"), busy.header("x-by")),
+        (200, "application/json", "api.Text")
+    );
+    assert_eq!(
+        busy.json(),
+        json!({ "wait": { "s": busy.header("retry-after").parse::<u32>().unwrap() }, "limit": "a" })
+    );
 
     proxy.call("/stale").await;
     let stale = proxy.call("POST /stale?echo").body("sent").await;
@@ -73,7 +95,9 @@ async fn the_log_handler_logs_the_first_refusal_and_then_summaries() {
     proxy.call("/").at_once(100).await;
     let total = || {
         let log = proxy.log();
-        let counts = log.lines().filter_map(|line| line.split("refused ").nth(1)?.split(' ').next().map(|n| n.parse().unwrap_or(1)));
+        let counts = log.lines().filter_map(|line| {
+            line.split("refused ").nth(1)?.split(' ').next().map(|n| n.parse().unwrap_or(1))
+        });
         counts.fold((0, 0), |(lines, total), count: u32| (lines + 1, total + count))
     };
     until(async || total().1 == 100).await;
@@ -84,12 +108,16 @@ async fn the_log_handler_logs_the_first_refusal_and_then_summaries() {
 async fn a_client_that_is_still_uploading_reads_its_refusal() {
     let (proxy, _upstream) = start("limits: { a: { rate: 0/s } }").await;
     let body = vec![0; 32 << 20];
-    let mut client = proxy.raw(format!("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {}\r\n\r\n", body.len())).await;
+    let mut client = proxy
+        .raw(format!("POST / HTTP/1.1\r\nhost: a\r\ncontent-length: {}\r\n\r\n", body.len()))
+        .await;
     client.send(&body).await;
     assert_has(&client.read_to("}").await, &["HTTP/1.1 429"]);
     assert_eq!(proxy.call("POST /").http2().body(body).status().await, 429);
 
-    let mut polite = proxy.raw("POST / HTTP/1.1\r\nhost: a\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n").await;
+    let mut polite = proxy
+        .raw("POST / HTTP/1.1\r\nhost: a\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n")
+        .await;
     assert!(polite.read_to("}").await.starts_with("HTTP/1.1 429"));
 }
 
@@ -97,9 +125,19 @@ async fn a_client_that_is_still_uploading_reads_its_refusal() {
 async fn listed_pages_may_read_the_proxys_own_replies() {
     let yaml = "cors: { origins: 'https://app.example.com' }\nlimits: { a: { rate: 1/h } }";
     let proxy = Proxy::start(yaml, &format!("http://{}", free_address())).await;
-    for (origin, status, is_allowed) in [("https://app.example.com", 502, true), ("https://app.example.com", 429, true), ("https://other.example", 429, false)] {
+    for (origin, status, is_allowed) in [
+        ("https://app.example.com", 502, true),
+        ("https://app.example.com", 429, true),
+        ("https://other.example", 429, false),
+    ] {
         let reply = proxy.call("/").header("origin", origin).await;
-        assert_eq!((reply.status, reply.header("access-control-allow-origin") == origin), (status, is_allowed));
-        assert_eq!(reply.header("access-control-expose-headers").contains("retry-after, ratelimit"), is_allowed);
+        assert_eq!(
+            (reply.status, reply.header("access-control-allow-origin") == origin),
+            (status, is_allowed)
+        );
+        assert_eq!(
+            reply.header("access-control-expose-headers").contains("retry-after, ratelimit"),
+            is_allowed
+        );
     }
 }

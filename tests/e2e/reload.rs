@@ -60,7 +60,13 @@ async fn bad_files_give_one_error_each_and_the_old_rules_serve() {
     kept.send("GET / HTTP/1.1\r\nhost: a\r\n\r\n").await;
     assert_has(&kept.read_to("\"verb\"").await, &["200 OK"]);
     assert_eq!(proxy.log().matches("ERROR").count(), 2);
-    assert_has(&proxy.log(), &["has no `services`", "sluicegate.yaml:3: limits.a.rat: unknown key `rat`; did you mean `rate`?"]);
+    assert_has(
+        &proxy.log(),
+        &[
+            "has no `services`",
+            "sluicegate.yaml:3: limits.a.rat: unknown key `rat`; did you mean `rate`?",
+        ],
+    );
 }
 
 #[tokio::test]
@@ -79,7 +85,10 @@ async fn usage_carries_over_a_retune_and_a_removal_but_not_a_new_key() {
     let (proxy, _upstream) = start(&rate(100)).await;
     assert_eq!(proxy.call("/").passes(30).await, 30);
     let report = proxy.reload(&rate(50)).await;
-    assert_has(&report["changes"][0].to_string(), &["was rate 100/h", "now rate 50/h", "carries over"]);
+    assert_has(
+        &report["changes"][0].to_string(),
+        &["was rate 100/h", "now rate 50/h", "carries over"],
+    );
     assert_eq!(proxy.call("/").passes(25).await, 20);
 
     proxy.reload("").await;
@@ -95,14 +104,25 @@ async fn usage_carries_over_a_retune_and_a_removal_but_not_a_new_key() {
 #[tokio::test]
 async fn settings_that_need_a_restart_are_named_and_the_rest_applies() {
     let (proxy, _upstream) = start(&rate(1)).await;
-    let report = proxy.reload(&format!("workers: 3\nkey_secret: s\nstore: redis://{}\n{}", free_address(), rate(2))).await;
-    assert_has(&report["warnings"].to_string(), &["`workers`, `store`, `key_secret` needs a restart"]);
+    let report = proxy
+        .reload(&format!(
+            "workers: 3\nkey_secret: s\nstore: redis://{}\n{}",
+            free_address(),
+            rate(2)
+        ))
+        .await;
+    assert_has(
+        &report["warnings"].to_string(),
+        &["`workers`, `store`, `key_secret` needs a restart"],
+    );
     assert_eq!(proxy.call("/").passes(3).await, 2);
 }
 
 #[tokio::test]
 async fn reloads_under_load_drop_no_request_and_forgive_none() {
-    let yaml = |slots: usize| format!("limits: {{ a: {{ rate: 300/day }}, b: {{ concurrency: {slots} }} }}");
+    let yaml = |slots: usize| {
+        format!("limits: {{ a: {{ rate: 300/day }}, b: {{ concurrency: {slots} }} }}")
+    };
     let (proxy, _upstream) = start(&yaml(100)).await;
     let load = futures_util::future::join_all((0..4).map(|_| proxy.call("/").times(100)));
     let (statuses, ()) = tokio::join!(load, async {

@@ -7,7 +7,10 @@ use crate::harness::*;
 #[tokio::test]
 async fn sigterm_turns_unready_serves_on_and_lets_requests_finish() {
     let (mut proxy, upstream) = start("shutdown: { delay: 2s }\nlimits: { a: { concurrency: 2, wait: 25s, when: { path: /slot } } }").await;
-    let streams = [proxy.call("/slot?drip").open().await.unwrap(), proxy.call("/slot?drip").http2().open().await.unwrap()];
+    let streams = [
+        proxy.call("/slot?drip").open().await.unwrap(),
+        proxy.call("/slot?drip").http2().open().await.unwrap(),
+    ];
     let waiter = proxy.call("/slot").spawn();
     let mut idle = proxy.raw("GET / HTTP/1.1\r\nhost: a\r\n\r\n").await;
     proxy.until_metric("waiting", 1).await;
@@ -39,5 +42,8 @@ async fn a_second_process_on_the_same_port_fails_clearly() {
     let (proxy, _upstream) = start(&format!("listen: {}", free_address())).await;
     let second = run(BINARY, &["run", proxy.file().to_str().unwrap()]).await;
     assert_eq!(second.status.code(), Some(1));
-    assert_has(&String::from_utf8_lossy(&second.stderr), &[&format!("cannot listen on {}", proxy.address()), "another sluicegate"]);
+    assert_has(
+        &String::from_utf8_lossy(&second.stderr),
+        &[&format!("cannot listen on {}", proxy.address()), "another sluicegate"],
+    );
 }

@@ -6,7 +6,10 @@ use crate::harness::*;
 
 async fn pair(options: &str) -> (Proxy, [Upstream; 2]) {
     let both = [Upstream::on(free_address(), None).await, Upstream::on(free_address(), None).await];
-    let yaml = format!("limits: {{ a: {{ key: ip, rate: 9999/day }} }}\nservices: {{ api: {{ upstream: [UPSTREAM, '{}'], {options} }} }}", both[1].url());
+    let yaml = format!(
+        "limits: {{ a: {{ key: ip, rate: 9999/day }} }}\nservices: {{ api: {{ upstream: [UPSTREAM, '{}'], {options} }} }}",
+        both[1].url()
+    );
     (Proxy::start(&yaml, &both[0].url()).await, both)
 }
 
@@ -30,7 +33,10 @@ async fn stopping_one_of_two_under_load_fails_no_get_and_charges_each_once() {
     });
     assert_eq!(passes, [50; 8]);
     assert_eq!(proxy.metric("upstream_up").await, 1);
-    let remaining = proxy.keys("inspect", serde_json::json!({ "limit": "a", "key": "127.0.0.1" })).await.json()["remaining"].clone();
+    let remaining =
+        proxy.keys("inspect", serde_json::json!({ "limit": "a", "key": "127.0.0.1" })).await.json()
+            ["remaining"]
+            .clone();
     assert!((9599..=9602).contains(&remaining.as_u64().unwrap()));
 
     let back = Upstream::on(a.address, None).await;
@@ -60,7 +66,8 @@ async fn a_failing_health_path_sets_an_upstream_aside() {
 #[tokio::test]
 async fn when_a_kept_connection_closes_only_a_safe_request_is_sent_again() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let proxy = Proxy::start("workers: 1", &format!("http://{}", listener.local_addr().unwrap())).await;
+    let proxy =
+        Proxy::start("workers: 1", &format!("http://{}", listener.local_addr().unwrap())).await;
     // Each connection answers one request, and closes on getting the next.
     let _server = tokio::spawn(async move {
         while let Ok((mut socket, _)) = listener.accept().await {

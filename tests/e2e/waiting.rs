@@ -14,7 +14,9 @@ async fn clients_take_turns_and_a_full_queue_refuses() {
     proxy.until_metric(r#"limited_total reason="queue_full""#, 2).await;
 
     upstream.release(101);
-    let statuses = Vec::from_iter(futures_util::future::join_all(requests).await.into_iter().map(|r| r.unwrap().status));
+    let statuses = Vec::from_iter(
+        futures_util::future::join_all(requests).await.into_iter().map(|r| r.unwrap().status),
+    );
     assert_eq!((count(&statuses, 200), upstream.peak()), (101, 1));
     assert!(upstream.targets()[1..3].contains(&"/modest?hold".into()));
     assert_eq!(proxy.metric("wait_seconds_count").await, 101);
@@ -22,7 +24,10 @@ async fn clients_take_turns_and_a_full_queue_refuses() {
 
 #[tokio::test]
 async fn a_wait_that_runs_out_or_cannot_succeed_is_refused() {
-    let (proxy, _upstream) = start("limits: { a: { concurrency: 1, wait: 100ms }, b: { key: path, rate: 1/h, wait: 10min } }").await;
+    let (proxy, _upstream) = start(
+        "limits: { a: { concurrency: 1, wait: 100ms }, b: { key: path, rate: 1/h, wait: 10min } }",
+    )
+    .await;
     let held = proxy.call("/a?drip").open().await;
     assert_has(&proxy.call("/b").await.body, &["503", "ran out"]);
     drop(held);
@@ -62,7 +67,8 @@ async fn a_throttle_sends_the_first_and_the_last_of_each_key() {
     let mut waiting = proxy.call("/a/2").spawn();
     proxy.until_metric("waiting", 1).await;
     for n in 3..=5 {
-        let replaced = std::mem::replace(&mut waiting, proxy.call(&format!("/a/{n}")).spawn()).await.unwrap();
+        let replaced =
+            std::mem::replace(&mut waiting, proxy.call(&format!("/a/{n}")).spawn()).await.unwrap();
         assert_eq!((replaced.status, replaced.header("retry-after")), (409, ""));
     }
     assert_eq!(proxy.call("/b/1").status().await, 200);

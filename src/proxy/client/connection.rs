@@ -18,7 +18,7 @@ use super::{http1, http2};
 use crate::config::Network;
 use crate::limit::SECOND;
 use crate::pace::clock;
-use crate::proxy::transport::Transport;
+use crate::proxy::transport;
 use crate::proxy::worker::{Accepted, Handover, Worker};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
@@ -52,11 +52,9 @@ pub(in crate::proxy) async fn serve(worker: Rc<Worker>, accepted: Accepted) -> O
         Some(_) if counted.is_excess => return None,
         Some(tls) => {
             let handshake = tokio_rustls::TlsAcceptor::from(Arc::clone(tls)).accept(socket);
-            Transport::Tls(Box::new(
-                Box::pin(timeout_at(deadline(), handshake)).await.ok()?.ok()?.into(),
-            ))
+            transport::secured(Box::pin(timeout_at(deadline(), handshake)).await.ok()?.ok()?)
         }
-        None => Transport::Plain(socket),
+        None => transport::plain(socket),
     };
     let session = Session::new(Rc::clone(&worker), transport, peer, &view.plan);
     // An idle connection must not keep an old plan alive.
@@ -64,11 +62,13 @@ pub(in crate::proxy) async fn serve(worker: Rc<Worker>, accepted: Accepted) -> O
 
     if counted.is_excess {
         let notice = http1::notice("503 Service Unavailable", "There are too many connections.");
-        Box::pin(session.wire.close(notice.as_bytes(), Some(Duration::from_secs(1)))).await;
+        Box::pin(session.close(notice.as_bytes(), Some(Duration::from_secs(1)))).await;
         return None;
     }
     let mut deadline = session.active_at.get() + bounds.head;
-    while session.wire.has_only_part_of(HTTP2_PREFACE) {
+    let is_undecided =
+        |start: &[u8]| start.len() < HTTP2_PREFACE.len() && HTTP2_PREFACE.starts_with(start);
+    while is_undecided(&session.wire.unread()) {
         // Its request is most likely on the way already.
         let closing_deadline = session.active_at.get() + SECOND;
         if worker.proxy.is_closing() {
@@ -78,7 +78,7 @@ pub(in crate::proxy) async fn serve(worker: Rc<Worker>, accepted: Accepted) -> O
             return None;
         }
     }
-    if session.wire.starts_with(HTTP2_PREFACE) {
+    if session.wire.unread().starts_with(HTTP2_PREFACE) {
         Box::pin(http2::serve(&session)).await;
     } else {
         http1::serve(&session).await;

@@ -14,10 +14,10 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 
 use super::session::Session;
-use super::wire::WireIo;
 use crate::limit::{MILLISECOND, Micros};
 use crate::pace::clock;
 use crate::proxy::request;
+use crate::proxy::wire::WireIo;
 
 const PARK_AFTER: Micros = 250 * MILLISECOND;
 /// The longest that a refused upload is read and thrown away.
@@ -51,7 +51,7 @@ pub(super) async fn serve(session: &Rc<Session>) {
             Turn::Quiet { has_part: true } if slow_head.is_some() && is_same_head => {
                 session.record_malformed(408, "head_timeout");
                 let notice = notice("408 Request Timeout", "The request's head took too long.");
-                return Box::pin(session.wire.close(notice.as_bytes(), None)).await;
+                return Box::pin(session.close(notice.as_bytes(), None)).await;
             }
             Turn::Quiet { has_part: true } => {
                 slow_head = Some(resumed.max(session.active_at.get()))
@@ -61,7 +61,7 @@ pub(super) async fn serve(session: &Rc<Session>) {
                 let idle_until = session.active_at.get() + bounds.idle;
                 let is_over = clock::steady() >= idle_until || session.worker.proxy.is_closing();
                 if is_over || session.await_bytes(idle_until).await != Some(true) {
-                    return Box::pin(session.wire.close(b"", None)).await;
+                    return Box::pin(session.close(b"", None)).await;
                 }
             }
             Turn::Closed(result) => return Box::pin(finish(session, result)).await,
@@ -79,11 +79,16 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
         }
     }
     let _untangle = Untangle(session);
+    session.tap_heads();
     let (bounds, requests, shared) = (session.bounds, session.requests.get(), Rc::clone(session));
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
         .max_header_size(bounds.max_head_size)
-        .max_buf_size(BUFFER_SIZE.max(bounds.max_head_size))
+        .max_buf_size(
+            std::env::var("SB")
+                .map_or(BUFFER_SIZE, |x| x.parse::<usize>().unwrap() << 10)
+                .max(bounds.max_head_size),
+        )
         .serve_connection(
             TokioIo::new(WireIo(Rc::clone(&session.wire))),
             service_fn(move |request| request::serve(Rc::clone(&shared), request)),
@@ -112,11 +117,11 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
     match (turn, session.tunnel.take()) {
         (Turn::Quiet { .. }, _) => {
             let unused = unused.trim_ascii_start();
-            session.wire.park(unused);
+            session.park(unused);
             Turn::Quiet { has_part: !unused.is_empty() }
         }
         (Turn::Closed(Ok(())), Some(tunnel)) => {
-            session.wire.park(&unused);
+            session.park(&unused);
             drop(unused);
             Box::pin(tunnel.run(session)).await;
             Turn::Stalled
@@ -134,7 +139,7 @@ async fn finish(session: &Session, result: hyper::Result<()>) {
     }
     let linger = (error.is_some() || session.may_be_uploading.get()).then_some(LINGER);
     if linger.is_some() || session.is_tls {
-        session.wire.close(b"", linger).await;
+        session.close(b"", linger).await;
     }
 }
 

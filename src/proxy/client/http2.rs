@@ -11,10 +11,10 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 
 use super::session::Session;
-use super::wire::WireIo;
 use crate::limit::{Micros, SECOND};
 use crate::pace::{Alarm, clock};
 use crate::proxy::request;
+use crate::proxy::wire::WireIo;
 
 const MAX_STREAMS: u32 = 256;
 const STREAM_WINDOW: u32 = 512 << 10;
@@ -58,7 +58,6 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {
 
 pub(super) async fn serve(session: &Rc<Session>) {
     let (shared, task) = (Rc::clone(session), Rc::new(AtomicWaker::new()));
-    session.wire.cork();
     let connection =
         http2::Builder::new(Streams { session: Rc::clone(session), connection: Rc::clone(&task) })
             .max_concurrent_streams(MAX_STREAMS)
@@ -76,20 +75,18 @@ pub(super) async fn serve(session: &Rc<Session>) {
             if connection.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(true);
             }
-            if let Poll::Ready(Err(_)) = session.wire.poll_uncork(cx) {
-                return Poll::Ready(false);
-            }
             if let deadline @ Some(_) = session.stall_deadline() {
                 return session.poll_deadline(cx, deadline).map(|()| false);
             }
             let idle_since = (session.busy.get() == 0).then(|| session.active_at.get());
             if let Some(farewell_at) = farewell_at {
                 // The end of a response may still wait in h2's buffer for the client's window.
-                let grace = if session.active_at.get() + FAREWELL.min(session.bounds.idle) > farewell_at {
-                    session.bounds.download
-                } else {
-                    FAREWELL
-                };
+                let grace =
+                    if session.active_at.get() + FAREWELL.min(session.bounds.idle) > farewell_at {
+                        session.bounds.download
+                    } else {
+                        FAREWELL
+                    };
                 return session
                     .poll_deadline(cx, idle_since.map(|since| since.max(farewell_at) + grace))
                     .map(|()| true);
@@ -106,6 +103,6 @@ pub(super) async fn serve(session: &Rc<Session>) {
     })
     .await;
     if is_closed {
-        session.wire.close(b"", None).await;
+        session.close(b"", None).await;
     }
 }

@@ -7,11 +7,9 @@ mod http2;
 mod listener;
 mod session;
 mod tunnel;
-mod wire;
 
 pub(super) use census::Census;
 pub(super) use connection::serve;
 pub(crate) use listener::{accept, bind};
 pub(super) use session::{Busy, Session};
 pub(super) use tunnel::Tunnel;
-pub(super) use wire::{Wire, WireIo};

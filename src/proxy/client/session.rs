@@ -7,19 +7,25 @@ use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 
 use super::Tunnel;
-use super::wire::Wire;
 use crate::config::{Bounds, Network};
 use crate::limit::Micros;
 use crate::observe::{Millis, Namespace, Outcome, Record, timestamp};
 use crate::pace::{Alarm, clock};
 use crate::proxy::Plan;
 use crate::proxy::transport::Transport;
+use crate::proxy::wire::{Wire, WireIo};
 use crate::proxy::worker::Worker;
 use crate::rules::{Client, X_FORWARDED_FOR, forwarded_client};
+
+/// A client that sends nothing for this long has had its chance to read the last response.
+const LINGER_QUIET: Duration = Duration::from_secs(2);
 
 pub(in crate::proxy) struct Session {
     pub worker: Rc<Worker>,
@@ -38,6 +44,8 @@ pub(in crate::proxy) struct Session {
     /// Whether the latest request came with a body, which the client may still be sending.
     pub(super) may_be_uploading: Cell<bool>,
     pub(super) tunnel: RefCell<Option<Box<Tunnel>>>,
+    /// For HTTP/1, while the wire does not have it: the buffer that heads are copied to.
+    spare_tap: Cell<Option<Vec<u8>>>,
     alarm: RefCell<Alarm>,
     last_host: RefCell<Option<HeaderValue>>,
 }
@@ -53,9 +61,10 @@ impl Session {
         plan: &Plan,
     ) -> Rc<Self> {
         Rc::new(Self {
+            is_tls: matches!(transport, Transport::Right(_)),
+            wire: Wire::new(transport, &worker.outbox),
             worker,
-            is_tls: matches!(transport, Transport::Tls(_)),
-            wire: Wire::new(transport),
+            spare_tap: None.into(),
             peer: Client::new(peer, &plan.rules.fingerprinter),
             peer_text: HeaderValue::try_from(peer.to_string())
                 .unwrap_or(HeaderValue::from_static("unknown")),
@@ -138,6 +147,59 @@ impl Session {
         .await
     }
 
+    /// Starts to copy each HTTP/1 head, for [`Self::take_head`].
+    pub(super) fn tap_heads(&self) {
+        self.wire.tap.replace(Some(Vec::new()));
+    }
+
+    #[inline]
+    fn expect_head(&self) {
+        if let spare @ Some(_) = self.spare_tap.take() {
+            self.wire.tap.replace(spare);
+        }
+    }
+
+    /// Forgets the head just read. For a chunked request with this verb, tells whether it also had
+    /// a Content-Length, which hyper drops without a word.
+    #[inline]
+    pub fn take_head(&self, chunked_verb: Option<&str>) -> bool {
+        let Some(mut copy) = self.wire.tap.take() else { return false };
+        let head = copy.trim_ascii_start();
+        let had_length = chunked_verb.is_some_and(|verb| {
+            let lines =
+                head.split(|&byte| byte == b'\n').take_while(|line| !line.trim_ascii().is_empty());
+            let mut names = lines.filter_map(|line| line.get(.."content-length:".len()));
+            head.starts_with(verb.as_bytes())
+                && names.any(|name| name.eq_ignore_ascii_case(b"content-length:"))
+        });
+        copy.clear();
+        self.spare_tap.set(Some(copy));
+        had_length
+    }
+
+    /// Takes back what hyper read but did not use, and frees the buffers.
+    pub(super) fn park(&self, unused: &[u8]) {
+        self.wire.put_back(unused);
+        self.wire.tap.take();
+        self.spare_tap.take();
+    }
+
+    /// Sends `last_words` and closes. With `linger`, first reads what the client still sends, for
+    /// up to that long: closing with bytes unread resets the connection, and can cost the client
+    /// a response that it has not read yet.
+    pub(super) async fn close(&self, last_words: &[u8], linger: Option<Duration>) {
+        let mut stream = WireIo(Rc::clone(&self.wire));
+        self.park(b"");
+        let _ = timeout(linger.unwrap_or(LINGER_QUIET), async {
+            stream.write_all(last_words).await?;
+            self.wire.shut_down().await?;
+            let mut sink = vec![0; if linger.is_some() { 32 << 10 } else { 0 }];
+            while linger.is_some() && timeout(LINGER_QUIET, stream.read(&mut sink)).await?? > 0 {}
+            std::io::Result::Ok(())
+        })
+        .await;
+    }
+
     /// Records a request that never got as far as having a head.
     pub(super) fn record_malformed(&self, status: u16, reason: &'static str) {
         let (view, now) = (self.worker.view(), clock::now());
@@ -210,7 +272,7 @@ impl Drop for Busy {
     fn drop(&mut self) {
         self.busy.set(self.busy.get() - 1);
         if self.busy.get() == 0 {
-            self.wire.expect_head();
+            self.expect_head();
         }
     }
 }

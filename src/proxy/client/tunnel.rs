@@ -6,13 +6,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy, split};
 use tokio::time::timeout;
 
 use super::session::Session;
-use super::wire::WireIo;
 use crate::proxy::exchange::Exchange;
 use crate::proxy::upstream::Download;
+use crate::proxy::wire::{Wire, WireIo};
 
 /// After one side has finished sending, the other has this long.
 const HALF_CLOSED: Duration = Duration::from_secs(5);
@@ -30,18 +29,9 @@ impl Tunnel {
     }
 
     pub(super) async fn run(mut self, session: &Session) {
-        let Some((upstream, early)) = self.download.take_upgraded().await else { return };
-        let (from_upstream, mut to_upstream) = split(upstream);
-        let (mut from_client, mut to_client) =
-            (WireIo(Rc::clone(&session.wire)), WireIo(Rc::clone(&session.wire)));
-        let up = pin!(async {
-            copy(&mut from_client, &mut to_upstream).await?;
-            to_upstream.shutdown().await
-        });
-        let down = pin!(async {
-            copy(&mut early.as_ref().chain(from_upstream), &mut to_client).await?;
-            session.wire.shut_down().await
-        });
+        let Some(upstream) = self.download.take_upgraded().await else { return };
+        let (up, down) =
+            (pin!(pass(&session.wire, &upstream)), pin!(pass(&upstream, &session.wire)));
         let relay = async {
             match select(up, down).await {
                 Either::Left((Ok(()), down)) => _ = timeout(HALF_CLOSED, down).await,
@@ -49,7 +39,19 @@ impl Tunnel {
                 _ => {}
             }
         };
-        let stalled = poll_fn(|cx| session.poll_deadline(cx, session.stall_deadline()));
+        let stalled = poll_fn(|cx| {
+            // `copy` takes the outbox's word, and does not flush again when that could not send.
+            let blocked = [&session.wire, &upstream]
+                .into_iter()
+                .filter(|wire| wire.blocked_since().is_some());
+            blocked.for_each(|wire| _ = wire.poll_send(cx));
+            session.poll_deadline(cx, session.stall_deadline())
+        });
         select(pin!(relay), pin!(stalled)).await;
     }
+}
+
+async fn pass(from: &Rc<Wire>, to: &Rc<Wire>) -> std::io::Result<()> {
+    tokio::io::copy(&mut WireIo(Rc::clone(from)), &mut WireIo(Rc::clone(to))).await?;
+    to.shut_down().await
 }

@@ -12,8 +12,9 @@ use super::endpoint::Cause;
 use super::link::Link;
 use super::pool::{Attempt, InFlight, Multiplexed};
 use super::upload::Progress;
+use crate::limit::Micros;
 use crate::proxy::fault::Fault;
-use crate::proxy::transport::Transport;
+use crate::proxy::wire::Wire;
 
 pub(in crate::proxy) struct Download {
     body: Incoming,
@@ -45,11 +46,19 @@ impl Download {
         fault
     }
 
-    /// After a 101: the socket, and what the upstream has sent on it so far.
-    pub async fn take_upgraded(&mut self) -> Option<(Transport, Bytes)> {
+    /// Gives the connection back to its pool, if that can take another request.
+    #[inline]
+    pub fn finish(self, now: Micros) {
+        let Self { body, link, in_flight, .. } = self;
+        drop(body);
+        link.into_iter().for_each(|link| in_flight.0.keep(link, now));
+    }
+
+    /// After a 101: the connection, with what the upstream has sent on it so far unread.
+    pub async fn take_upgraded(&mut self) -> Option<Rc<Wire>> {
         let mut link = self.link.take()?;
         poll_fn(|cx| link.poll_ended(cx)).await;
-        link.remains.take()
+        Some(link.wire)
     }
 }
 
@@ -79,14 +88,5 @@ impl Body for Download {
     #[inline]
     fn size_hint(&self) -> SizeHint {
         self.body.size_hint()
-    }
-}
-
-impl Drop for Download {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(link) = self.link.take() {
-            self.in_flight.0.keep(link);
-        }
     }
 }

@@ -237,13 +237,11 @@ impl Endpoint {
             let socket = self.dial_any_address(patience).await?;
             transport::tune((&socket).into())
                 .map_err(|error| (Cause::Connect, error.to_string()))?;
-            let Some((name, configs)) = &self.tls else { return Ok(Transport::Plain(socket)) };
+            let Some((name, configs)) = &self.tls else { return Ok(transport::plain(socket)) };
             let connector =
                 tokio_rustls::TlsConnector::from(Arc::clone(&configs[usize::from(is_http2)]));
             let stream = connector.connect(name.clone(), socket).await;
-            Ok(Transport::Tls(Box::new(
-                stream.map_err(|error| (Cause::Tls, error.to_string()))?.into(),
-            )))
+            Ok(transport::secured(stream.map_err(|error| (Cause::Tls, error.to_string()))?))
         };
         timeout(patience, dial).await.unwrap_or_else(|_| Err(timed_out()))
     }

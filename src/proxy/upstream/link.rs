@@ -1,11 +1,11 @@
 //! An HTTP/1 connection to an upstream, driven by the task of whichever request has it.
 
 use std::pin::Pin;
+use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 
-use bytes::Bytes;
 use hyper::client::conn::http1::{self, Connection, SendRequest};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -13,16 +13,15 @@ use parking_lot::Mutex;
 use super::upload::Upload;
 use crate::limit::Micros;
 use crate::pace::Alarm;
-use crate::proxy::transport::Transport;
+use crate::proxy::wire::{Wire, WireIo};
 
 const BUFFER_SIZE: usize = 256 << 10;
 
 pub(super) struct Link {
     pub sender: SendRequest<Upload>,
     /// None once it has ended.
-    connection: Option<Connection<TokioIo<Transport>, Upload>>,
-    /// After that: the socket, and what was read from it and not used.
-    pub remains: Option<(Transport, Bytes)>,
+    connection: Option<Connection<TokioIo<WireIo>, Upload>>,
+    pub wire: Rc<Wire>,
     relay: Arc<Relay>,
     waker: Waker,
     alarm: Alarm,
@@ -35,6 +34,8 @@ pub(super) struct Link {
 /// hyper passes a request and its response over channels, each of which wakes its reader. With
 /// the task's own waker, every such step would schedule the task and poll the client's connection
 /// again. The relay takes them in, and wakes the task only when that is waiting.
+///
+/// A waker must be fit for other threads, but this one is only ever woken on its own.
 struct Relay {
     woken: AtomicBool,
     is_awaited: AtomicBool,
@@ -47,8 +48,8 @@ impl Wake for Relay {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.woken.store(true, SeqCst);
-        if self.is_awaited.load(SeqCst)
+        self.woken.store(true, Relaxed);
+        if self.is_awaited.load(Relaxed)
             && let Some(task) = &*self.task.lock()
         {
             task.wake_by_ref();
@@ -57,9 +58,12 @@ impl Wake for Relay {
 }
 
 impl Link {
-    pub async fn new(transport: Transport, epoch: u64) -> hyper::Result<Box<Self>> {
-        let handshake =
-            http1::Builder::new().max_buf_size(BUFFER_SIZE).handshake(TokioIo::new(transport));
+    pub async fn new(wire: Rc<Wire>, epoch: u64) -> hyper::Result<Box<Self>> {
+        let handshake = http1::Builder::new()
+            .max_buf_size(
+                std::env::var("CB").map_or(BUFFER_SIZE, |x| x.parse::<usize>().unwrap() << 10),
+            )
+            .handshake(TokioIo::new(WireIo(Rc::clone(&wire))));
         let (sender, connection) = handshake.await?;
         let relay = Arc::new(Relay {
             woken: true.into(),
@@ -70,7 +74,7 @@ impl Link {
         Ok(Box::new(Self {
             sender,
             connection: Some(connection),
-            remains: None,
+            wire,
             relay,
             waker,
             alarm,
@@ -86,7 +90,7 @@ impl Link {
         task: &Context<'_>,
         mut poll: impl FnMut(&mut Context<'_>, &mut Alarm) -> Poll<T>,
     ) -> Poll<T> {
-        self.relay.is_awaited.store(false, SeqCst);
+        self.relay.is_awaited.store(false, Relaxed);
         loop {
             self.catch_up();
             if let ready @ Poll::Ready(_) =
@@ -94,7 +98,7 @@ impl Link {
             {
                 return ready;
             }
-            if self.relay.woken.load(SeqCst) {
+            if self.relay.woken.load(Relaxed) {
                 continue;
             }
             self.relay
@@ -102,21 +106,18 @@ impl Link {
                 .lock()
                 .get_or_insert_with(|| task.waker().clone())
                 .clone_from(task.waker());
-            self.relay.is_awaited.store(true, SeqCst);
-            if !self.relay.woken.load(SeqCst) {
-                return Poll::Pending;
-            }
-            self.relay.is_awaited.store(false, SeqCst);
+            self.relay.is_awaited.store(true, Relaxed);
+            return Poll::Pending;
         }
     }
 
     /// Polls the connection if anything has happened to it.
     #[inline]
     fn catch_up(&mut self) {
-        if !self.relay.woken.load(SeqCst) {
+        if !self.relay.woken.load(Relaxed) {
             return;
         }
-        self.relay.woken.store(false, SeqCst);
+        self.relay.woken.store(false, Relaxed);
         let cx = &mut Context::from_waker(&self.waker);
         // An error reaches the request or its body, not this result.
         if self
@@ -124,8 +125,8 @@ impl Link {
             .as_mut()
             .is_some_and(|connection| Pin::new(connection).poll(cx).is_ready())
         {
-            let parts = self.connection.take().map(Connection::into_parts);
-            self.remains = parts.map(|parts| (parts.io.into_inner(), parts.read_buf));
+            let ended = self.connection.take().map(Connection::into_parts);
+            ended.inspect(|ended| self.wire.put_back(&ended.read_buf));
         }
     }
 
@@ -138,15 +139,8 @@ impl Link {
     /// Whether it can take a request now.
     #[inline]
     pub fn is_ready(&mut self) -> bool {
-        self.relay.is_awaited.store(false, SeqCst);
+        self.relay.is_awaited.store(false, Relaxed);
         self.catch_up();
         self.connection.is_some() && self.sender.is_ready()
-    }
-
-    /// Lets go of the task that last had it.
-    #[inline]
-    pub fn release(&mut self, now: Micros) {
-        self.idle_since = now;
-        *self.relay.task.lock() = None;
     }
 }

@@ -5,6 +5,7 @@ mod endpoint;
 mod fetch;
 mod link;
 mod pool;
+mod spare;
 mod upload;
 
 use std::rc::Rc;

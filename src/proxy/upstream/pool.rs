@@ -17,11 +17,12 @@ use hyper_util::rt::TokioIo;
 use super::download::Download;
 use super::endpoint::{Cause, Endpoint};
 use super::link::Link;
+use super::spare;
 use super::upload::{Progress, Upload};
 use crate::config;
 use crate::limit::{MILLISECOND, Micros, SECOND};
 use crate::pace::{Alarm, clock};
-use crate::proxy::client::{Wire, WireIo};
+use crate::proxy::wire::{Outbox, Wire, WireIo};
 
 const MAX_IDLE: Micros = 60 * SECOND;
 /// Common servers close an idle connection after 2 or 5 s. A request that cannot be sent again
@@ -33,6 +34,7 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 
 pub(in crate::proxy) struct Pool {
     pub endpoint: Arc<Endpoint>,
+    outbox: Rc<Outbox>,
     /// The most recently used is last.
     #[expect(clippy::vec_box, reason = "a link is large, and moves in and out for each request")]
     idle: RefCell<Vec<Box<Link>>>,
@@ -75,9 +77,10 @@ pub(super) struct Failed {
 type Sent = Result<Response<Incoming>, TrySendError<Request<Upload>>>;
 
 impl Pool {
-    pub fn new(endpoint: Arc<Endpoint>) -> Self {
+    pub fn new(endpoint: Arc<Endpoint>, outbox: Rc<Outbox>) -> Self {
         Self {
             endpoint,
+            outbox,
             idle: RefCell::default(),
             multiplexed: RefCell::default(),
             opening: ().into(),
@@ -107,12 +110,13 @@ impl Pool {
         if !was_reused {
             started = clock::steady();
         }
-        let spare = attempt.spare(&request);
+        link.wire.record_writes(attempt.is_replayable);
         let mut response = pin!(link.sender.try_send_request(request));
         let sent = poll_fn(|cx| {
             link.drive(cx, |cx, alarm| attempt.poll(response.as_mut().poll(cx), cx, alarm, started))
         });
-        let response = self.conclude(sent.await, spare, was_reused)?;
+        let response =
+            self.conclude(sent.await, || spare::parse(&link.wire.recorded_writes()), was_reused)?;
         Ok(response.map(|body| Download::new(body, Some(link), None, in_flight, attempt)))
     }
 
@@ -134,14 +138,16 @@ impl Pool {
     async fn open_link(&self, attempt: &Attempt<'_>) -> Result<Box<Link>, Cause> {
         let transport =
             self.endpoint.connect(false, Duration::from_micros(attempt.settings.connect)).await?;
-        Link::new(transport, self.endpoint.epoch()).await.map_err(|_| Cause::Closed)
+        Link::new(Wire::new(transport, &self.outbox), self.endpoint.epoch())
+            .await
+            .map_err(|_| Cause::Closed)
     }
 
     /// Keeps a link whose response has ended, if it can take another request.
     #[inline]
-    pub(super) fn keep(&self, mut link: Box<Link>) {
+    pub(super) fn keep(&self, mut link: Box<Link>, now: Micros) {
         if link.is_ready() {
-            link.release(clock::steady());
+            link.idle_since = now;
             self.idle.borrow_mut().push(link);
         }
     }
@@ -161,8 +167,11 @@ impl Pool {
                 Err(cause) => return Err(Failed::unsent(cause, request)),
             },
         };
-        let (spare, started, mut alarm) =
-            (attempt.spare(&request), clock::steady(), Alarm::default());
+        let (spare, started, mut alarm) = (
+            attempt.is_replayable.then(|| spare::copy(&request)),
+            clock::steady(),
+            Alarm::default(),
+        );
         connection.used_at.set(started);
         let mut response = pin!(connection.sender.clone().try_send_request(request));
         let sent =
@@ -173,7 +182,7 @@ impl Pool {
             // It may be going away or stuck. Its other requests keep it open until they end.
             self.multiplexed.borrow_mut().retain(|other| !Rc::ptr_eq(other, &connection));
         }
-        let response = self.conclude(sent, spare, was_reused)?;
+        let response = self.conclude(sent, || spare, was_reused)?;
         Ok(response.map(|body| Download::new(body, None, Some(connection), in_flight, attempt)))
     }
 
@@ -197,16 +206,14 @@ impl Pool {
         if let Some(connection) = self.kept_multiplexed() {
             return Ok(connection);
         }
-        let wire = Wire::new(self.endpoint.connect(true, patience).await?);
-        wire.cork();
-        let (sender, mut connection) =
-            http2::Builder::new(Uncorking(Rc::new(Some(Rc::clone(&wire)).into())))
-                .initial_stream_window_size(STREAM_WINDOW)
-                .initial_connection_window_size(CONNECTION_WINDOW)
-                .max_header_list_size(256 << 10)
-                .handshake(TokioIo::new(WireIo(wire)))
-                .await
-                .map_err(|_| Cause::Closed)?;
+        let wire = Wire::new(self.endpoint.connect(true, patience).await?, &self.outbox);
+        let (sender, mut connection) = http2::Builder::new(LocalExecutor)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_header_list_size(256 << 10)
+            .handshake(TokioIo::new(WireIo(wire)))
+            .await
+            .map_err(|_| Cause::Closed)?;
         let max_streams = Rc::new(Cell::new(connection.current_max_send_streams()));
         let latest = Rc::clone(&max_streams);
         tokio::task::spawn_local(poll_fn(move |cx| {
@@ -228,7 +235,7 @@ impl Pool {
     fn conclude(
         &self,
         sent: Option<Sent>,
-        spare: Option<Request<Upload>>,
+        spare: impl FnOnce() -> Option<Request<Upload>>,
         was_reused: bool,
     ) -> Result<Response<Incoming>, Box<Failed>> {
         let (cause, unsent, spare) = match sent {
@@ -237,7 +244,7 @@ impl Pool {
                 return Ok(response);
             }
             Some(Err(error)) if error.error().is_parse() => (Cause::Invalid, None, None),
-            Some(Err(mut error)) => (Cause::Closed, error.take_message(), spare),
+            Some(Err(mut error)) => (Cause::Closed, error.take_message(), spare()),
             None => (Cause::FirstByteTimeout, None, None),
         };
         Err(Box::new(Failed {
@@ -262,18 +269,6 @@ impl Pool {
 }
 
 impl Attempt<'_> {
-    /// A copy to send if the connection closes under the request.
-    #[inline]
-    fn spare(&self, request: &Request<Upload>) -> Option<Request<Upload>> {
-        self.is_replayable.then(|| {
-            let mut spare = Request::new(Upload::default());
-            (*spare.method_mut(), *spare.uri_mut()) =
-                (request.method().clone(), request.uri().clone());
-            *spare.headers_mut() = request.headers().clone();
-            spare
-        })
-    }
-
     /// The response, or None once the upstream is out of time or the upload has failed. The
     /// upstream's time does not run while the client is the one being waited for.
     #[inline]
@@ -311,18 +306,11 @@ impl Drop for InFlight {
     }
 }
 
-/// Runs the tasks of an HTTP/2 connection. The first is the one that writes to the socket: what
-/// it has gathered goes out each time it yields.
 #[derive(Clone)]
-struct Uncorking(Rc<Cell<Option<Rc<Wire>>>>);
+struct LocalExecutor;
 
-impl<F: Future + 'static> hyper::rt::Executor<F> for Uncorking {
+impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
     fn execute(&self, task: F) {
-        let Some(wire) = self.0.take() else { return drop(tokio::task::spawn_local(task)) };
-        let mut task = Box::pin(task);
-        tokio::task::spawn_local(poll_fn(move |cx| {
-            let polled = task.as_mut().poll(cx).map(drop);
-            if let Poll::Ready(Err(_)) = wire.poll_uncork(cx) { Poll::Ready(()) } else { polled }
-        }));
+        tokio::task::spawn_local(task);
     }
 }

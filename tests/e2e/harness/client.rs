@@ -83,7 +83,8 @@ impl Call {
         let socket = TokioIo::new(connect(self.to, self.from).await);
         if self.is_http2 {
             let host = self.request.headers_mut().remove("host").unwrap();
-            *self.request.uri_mut() = format!("http://{}{}", host.to_str().unwrap(), self.request.uri()).parse().unwrap();
+            *self.request.uri_mut() =
+                format!("http://{}{}", host.to_str().unwrap(), self.request.uri()).parse().unwrap();
             let (mut sender, connection) = http2::handshake(TokioExecutor::new(), socket).await?;
             tokio::spawn(connection);
             return sender.send_request(self.request).await;
@@ -128,7 +129,11 @@ impl IntoFuture for Call {
         Box::pin(async move {
             let (head, body) = timeout(PATIENCE, self.open()).await.unwrap().unwrap().into_parts();
             let body = timeout(PATIENCE, body.collect()).await.unwrap().unwrap().to_bytes();
-            Reply { status: head.status.as_u16(), headers: head.headers, body: String::from_utf8_lossy(&body).into() }
+            Reply {
+                status: head.status.as_u16(),
+                headers: head.headers,
+                body: String::from_utf8_lossy(&body).into(),
+            }
         })
     }
 }
@@ -166,7 +171,9 @@ impl Raw {
     pub async fn read_to(&mut self, end: &str) -> String {
         let (mut text, mut buffer) = (String::new(), [0; 8192]);
         while end.is_empty() || !text.contains(end) {
-            let Ok(size @ 1..) = timeout(PATIENCE, self.0.read(&mut buffer)).await.unwrap() else { break };
+            let Ok(size @ 1..) = timeout(PATIENCE, self.0.read(&mut buffer)).await.unwrap() else {
+                break;
+            };
             text += &String::from_utf8_lossy(&buffer[..size]);
         }
         text

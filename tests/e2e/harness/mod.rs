@@ -37,7 +37,8 @@ pub fn until(mut condition: impl AsyncFnMut() -> bool) -> impl Future<Output = (
 pub fn free_address() -> SocketAddr {
     use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
     static NEXT: AtomicU32 = AtomicU32::new(0);
-    let candidates = (0..1000).map(|_| 11_000 + (std::process::id() * 211 + NEXT.fetch_add(1, Relaxed)) % 9_000);
+    let candidates =
+        (0..1000).map(|_| 11_000 + (std::process::id() * 211 + NEXT.fetch_add(1, Relaxed)) % 9_000);
     let mut addresses = candidates.map(|port| SocketAddr::from(([127, 0, 0, 1], port as u16)));
     addresses.find(|address| std::net::TcpListener::bind(address).is_ok()).unwrap()
 }
@@ -45,20 +46,34 @@ pub fn free_address() -> SocketAddr {
 /// Runs a program to its end.
 pub async fn run(program: &str, arguments: &[&str]) -> Output {
     let mut command = tokio::process::Command::new(program);
-    let output = tokio::time::timeout(PATIENCE, command.args(arguments).kill_on_drop(true).output());
-    output.await.unwrap().unwrap_or_else(|error| panic!("cannot run {program} (see scripts/test): {error}"))
+    let output =
+        tokio::time::timeout(PATIENCE, command.args(arguments).kill_on_drop(true).output());
+    output
+        .await
+        .unwrap()
+        .unwrap_or_else(|error| panic!("cannot run {program} (see scripts/test): {error}"))
 }
 
 /// What a program that succeeds prints.
 pub async fn stdout(program: &str, arguments: &[&str]) -> String {
     let output = run(program, arguments).await;
     let text = String::from_utf8_lossy(&output.stdout).into_owned();
-    assert!(output.status.success(), "{program}: {text}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{program}: {text}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     text
 }
 
 pub fn signal(pid: u32, name: &str) {
-    assert!(Command::new("kill").args([format!("-{name}"), pid.to_string()]).status().unwrap().success());
+    assert!(
+        Command::new("kill")
+            .args([format!("-{name}"), pid.to_string()])
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 /// An upstream, and a proxy in front of it. `yaml` has `UPSTREAM` for its URL; if it has no

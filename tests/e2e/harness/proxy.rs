@@ -27,7 +27,8 @@ impl Proxy {
     /// Writes the file, for a test to add others beside it before [`Self::launch`].
     pub fn prepare(yaml: &str, upstream: &str) -> Self {
         let (folder, admin) = (TempDir::new().unwrap(), ([127, 0, 0, 1], 0).into());
-        let proxy = Self { addresses: Vec::new(), admin, folder, upstream: upstream.into(), process: None };
+        let proxy =
+            Self { addresses: Vec::new(), admin, folder, upstream: upstream.into(), process: None };
         proxy.save(yaml);
         proxy
     }
@@ -38,7 +39,8 @@ impl Proxy {
 
     pub async fn launch_with(&mut self, command: &mut Command) {
         let output = File::create(self.path("output")).unwrap();
-        let command = command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output);
+        let command =
+            command.stdin(Stdio::null()).stdout(output.try_clone().unwrap()).stderr(output);
         self.process = Some(command.spawn().unwrap());
         until(async || {
             assert!(self.process.as_mut().unwrap().try_wait().unwrap().is_none(), "{}", self.log());
@@ -48,7 +50,16 @@ impl Proxy {
         let log = self.log();
         let addresses = |start: &str| -> Vec<SocketAddr> {
             let lines = log.lines().filter(|line| line.starts_with(start));
-            lines.map(|line| line.split_once("://").unwrap().1.replace("0.0.0.0", "127.0.0.1").parse().unwrap()).collect()
+            lines
+                .map(|line| {
+                    line.split_once("://")
+                        .unwrap()
+                        .1
+                        .replace("0.0.0.0", "127.0.0.1")
+                        .parse()
+                        .unwrap()
+                })
+                .collect()
         };
         (self.addresses, self.admin) = (addresses("listening on"), addresses("admin on")[0]);
     }
@@ -56,9 +67,15 @@ impl Proxy {
     /// `yaml` without its indentation, and with what the tests leave unsaid.
     pub fn complete(&self, yaml: &str) -> String {
         let lines = yaml.lines().filter(|line| !line.trim().is_empty());
-        let indent = lines.clone().map(|line| line.len() - line.trim_start().len()).min().unwrap_or(0);
+        let indent =
+            lines.clone().map(|line| line.len() - line.trim_start().len()).min().unwrap_or(0);
         let mut text = String::from_iter(lines.map(|line| format!("{}\n", &line[indent..])));
-        for (key, value) in [("listen:", "127.0.0.1:0"), ("admin:", "127.0.0.1:0"), ("workers:", "2"), ("services:", "{ api: { upstream: UPSTREAM } }")] {
+        for (key, value) in [
+            ("listen:", "127.0.0.1:0"),
+            ("admin:", "127.0.0.1:0"),
+            ("workers:", "2"),
+            ("services:", "{ api: { upstream: UPSTREAM } }"),
+        ] {
             if !text.lines().any(|line| line.starts_with(key)) {
                 text += &format!("{key} {value}\n");
             }

@@ -22,15 +22,26 @@ impl Redis {
 
     pub fn prepare(settings: &str) -> Self {
         let (address, folder) = (free_address(), TempDir::new().unwrap());
-        let text = format!("bind 127.0.0.1\nport {}\ndir {}\n{settings}\n", address.port(), folder.path().display());
+        let text = format!(
+            "bind 127.0.0.1\nport {}\ndir {}\n{settings}\n",
+            address.port(),
+            folder.path().display()
+        );
         std::fs::write(folder.path().join("redis.conf"), text).unwrap();
         Self { address, folder, is_sentinel: settings.contains("sentinel monitor"), process: None }
     }
 
     pub async fn launch(&mut self) {
         let mut command = Command::new("redis-server");
-        command.arg(self.folder.path().join("redis.conf")).args(self.is_sentinel.then_some("--sentinel"));
-        self.process = Some(command.stdout(Stdio::null()).spawn().expect("redis-server is needed: see scripts/test"));
+        command
+            .arg(self.folder.path().join("redis.conf"))
+            .args(self.is_sentinel.then_some("--sentinel"));
+        self.process = Some(
+            command
+                .stdout(Stdio::null())
+                .spawn()
+                .expect("redis-server is needed: see scripts/test"),
+        );
         until(async || tokio::net::TcpStream::connect(self.address).await.is_ok()).await;
     }
 
@@ -41,14 +52,21 @@ impl Redis {
     /// What `redis-cli` prints for a command.
     pub async fn cli(&self, command: &str) -> String {
         let port = self.address.port().to_string();
-        let output = super::run("redis-cli", &Vec::from_iter(["-p", &port].into_iter().chain(command.split(' ')))).await;
+        let output = super::run(
+            "redis-cli",
+            &Vec::from_iter(["-p", &port].into_iter().chain(command.split(' '))),
+        )
+        .await;
         String::from_utf8_lossy(&output.stdout).trim().into()
     }
 
     /// How many scripts it has run.
     pub async fn script_calls(&self) -> u64 {
         let stats = self.cli("info commandstats").await;
-        stats.split("cmdstat_evalsha:calls=").nth(1).map_or(0, |rest| rest.split(',').next().unwrap().parse().unwrap())
+        stats
+            .split("cmdstat_evalsha:calls=")
+            .nth(1)
+            .map_or(0, |rest| rest.split(',').next().unwrap().parse().unwrap())
     }
 
     pub fn signal(&self, name: &str) {

@@ -68,7 +68,11 @@ impl Upstream {
         let (targets, connections, in_flight, peak) = Default::default();
         let (releases, fixed) = (Semaphore::new(0), Mutex::new((200, String::new())));
         let seen = Arc::new(Seen { targets, connections, in_flight, peak, releases, fixed });
-        let mut upstream = Self { address: listener.local_addr().unwrap(), seen: Arc::clone(&seen), tasks: JoinSet::new() };
+        let mut upstream = Self {
+            address: listener.local_addr().unwrap(),
+            seen: Arc::clone(&seen),
+            tasks: JoinSet::new(),
+        };
         upstream.tasks.spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((socket, _)) = listener.accept().await {
@@ -79,7 +83,11 @@ impl Upstream {
                     let service = service_fn(move |request| answer(request, Arc::clone(&seen)));
                     let server = auto::Builder::new(TokioExecutor::new());
                     match tls {
-                        Some(tls) => server.serve_connection(TokioIo::new(tls.accept(socket).await?), service).await,
+                        Some(tls) => {
+                            server
+                                .serve_connection(TokioIo::new(tls.accept(socket).await?), service)
+                                .await
+                        }
                         None => server.serve_connection(TokioIo::new(socket), service).await,
                     }
                 });
@@ -134,7 +142,10 @@ impl Upstream {
     }
 }
 
-async fn answer(request: Request<Incoming>, seen: Arc<Seen>) -> io::Result<Response<UnsyncBoxBody<Bytes, io::Error>>> {
+async fn answer(
+    request: Request<Incoming>,
+    seen: Arc<Seen>,
+) -> io::Result<Response<UnsyncBoxBody<Bytes, io::Error>>> {
     let whole = |bytes: Bytes| Full::new(bytes).map_err(io::Error::other).boxed_unsync();
     let (head, mut upload) = request.into_parts();
     if ["/health", "/jwks"].contains(&head.uri.path()) {
@@ -145,8 +156,12 @@ async fn answer(request: Request<Incoming>, seen: Arc<Seen>) -> io::Result<Respo
     seen.targets.lock().push(target.clone());
     seen.peak.fetch_max(seen.in_flight.fetch_add(1, SeqCst) + 1, SeqCst);
     let in_flight = InFlight(Arc::clone(&seen));
-    let query: HashMap<String, String> = form_urlencoded::parse(head.uri.query().unwrap_or("").as_bytes()).into_owned().collect();
-    let (asks, number) = (|name| query.contains_key(name), |name| query.get(name).map(|n: &String| n.parse::<u64>().unwrap()));
+    let query: HashMap<String, String> =
+        form_urlencoded::parse(head.uri.query().unwrap_or("").as_bytes()).into_owned().collect();
+    let (asks, number) = (
+        |name| query.contains_key(name),
+        |name| query.get(name).map(|n: &String| n.parse::<u64>().unwrap()),
+    );
     let released = async move { seen.releases.acquire().await.unwrap().forget() };
 
     let (mut size, mut echo) = (0, Vec::new());
@@ -158,7 +173,9 @@ async fn answer(request: Request<Incoming>, seen: Arc<Seen>) -> io::Result<Respo
     if let Some(millis) = number("sleep") {
         tokio::time::sleep(Duration::from_millis(millis)).await;
     }
-    let joined = |name| Vec::from_iter(head.headers.get_all(name).iter().map(|v| v.to_str().unwrap())).join("|");
+    let joined = |name| {
+        Vec::from_iter(head.headers.get_all(name).iter().map(|v| v.to_str().unwrap())).join("|")
+    };
     let description = json!({
         "verb": head.method.as_str(),
         "target": target,
@@ -171,14 +188,20 @@ async fn answer(request: Request<Incoming>, seen: Arc<Seen>) -> io::Result<Respo
     let first = stream::iter([Ok(Frame::data(text.clone()))]);
     let body = if let Some(bytes) = number("bytes") {
         static PIECE: [u8; 1 << 16] = [b'x'; 1 << 16];
-        let pieces = (0..bytes as usize).step_by(PIECE.len()).map(move |at| &PIECE[..PIECE.len().min(bytes as usize - at)]);
-        StreamBody::new(stream::iter(pieces.map(|piece| Ok(Frame::data(piece.into()))))).boxed_unsync()
+        let pieces = (0..bytes as usize)
+            .step_by(PIECE.len())
+            .map(move |at| &PIECE[..PIECE.len().min(bytes as usize - at)]);
+        StreamBody::new(stream::iter(pieces.map(|piece| Ok(Frame::data(piece.into())))))
+            .boxed_unsync()
     } else if asks("drip") || asks("break") || asks("trailer") {
         let (breaks, trails) = (asks("break"), asks("trailer"));
         let last = async move {
             let _in_flight = in_flight;
             if trails {
-                return Ok(Frame::trailers(HeaderMap::from_iter([("x-sum".parse().unwrap(), 7.into())])));
+                return Ok(Frame::trailers(HeaderMap::from_iter([(
+                    "x-sum".parse().unwrap(),
+                    7.into(),
+                )])));
             }
             released.await;
             if breaks { Err(io::Error::other("broken")) } else { Ok(Frame::data("end".into())) }
@@ -192,5 +215,8 @@ async fn answer(request: Request<Incoming>, seen: Arc<Seen>) -> io::Result<Respo
     };
     let headers = query.iter().filter_map(|(name, value)| Some((name.strip_prefix("h.")?, value)));
     let response = Response::builder().status(number("status").unwrap_or(200) as u16);
-    Ok(headers.fold(response, |response, (name, value)| response.header(name, value)).body(body).unwrap())
+    Ok(headers
+        .fold(response, |response, (name, value)| response.header(name, value))
+        .body(body)
+        .unwrap())
 }

@@ -1,0 +1,118 @@
+//! What must hold for any input to the parsers that this project wrote. `fuzz/` drives it.
+
+use std::io::Write;
+use std::sync::LazyLock;
+
+use http::{HeaderMap, HeaderValue};
+
+use crate::cli::Line;
+use crate::config::{Inputs, Network};
+use crate::limit::Moment;
+use crate::proxy::Scanner;
+use crate::rules::{self, Fingerprinter, Registry, Rules};
+
+/// Gives the rest of `input` to the parser that its first byte chooses.
+///
+/// # Panics
+/// If the parser does, or breaks its contract.
+pub fn check(input: &[u8]) {
+    let Some((choice, bytes)) = input.split_first() else { return };
+    let text = String::from_utf8_lossy(bytes);
+    match choice % 6 {
+        0 => amount(&text),
+        1 => {
+            drop(compile(&format!("methods: [{{ name: M, route: {} }}]", serde_json::json!(text))))
+        }
+        2 => path(&text),
+        3 => forwarded(bytes),
+        4 => usage(bytes),
+        _ => drop(Line::parse(&text, "localhost")),
+    }
+}
+
+fn compile(service: &str) -> Option<Rules> {
+    let text = format!("state_dir: s\nservices: {{ s: {{ upstream: 'http://a', {service} }} }}");
+    let config = Inputs::text("fuzz", &text).load(&[], None).ok()?;
+    Rules::compile(config, None, &mut Registry::new(Fingerprinter::new(b"")), Moment::default())
+        .ok()
+}
+
+/// Any amount that loads can be counted with.
+fn amount(text: &str) {
+    for kind in
+        ["concurrency", "rate", "algorithm: sliding_window, rate", "quota", "throttle", "bandwidth"]
+    {
+        let Some(rules) =
+            compile(&format!("limits: {{ a: {{ {kind}: {} }} }}", serde_json::json!(text)))
+        else {
+            continue;
+        };
+        let (whole, now) = (rules.limits[0].kept.limit.rule(0), Moment::at(1 << 51));
+        for rule in [whole.clone(), whole.share(3)] {
+            let mut usage = crate::limit::Usage::fresh(0);
+            rule.advance(&mut usage, now);
+            assert_eq!(rule.room(&usage, now).remaining, rule.capacity());
+            rule.charge(&mut usage, rule.capacity(), now);
+            assert_eq!(rule.room(&usage, now).remaining, 0);
+            assert_ne!(rule.fit(&usage, 1, u64::MAX, now), crate::limit::Fit::Now);
+        }
+    }
+}
+
+/// Letter case and doubled slashes never change the rule, and stripping leaves a path.
+fn path(text: &str) {
+    static RULES: LazyLock<Option<Rules>> = LazyLock::new(|| {
+        compile(
+            "prefix: /a, methods: [{ name: B, route: /a/b }, { name: R, route: '/a/{x}/{*y}' }]",
+        )
+    });
+    let (rules, path) = (RULES.as_ref().expect("the file is valid"), format!("/{text}"));
+    let target = |path: &str| rules.find("GET", text, path).map(|found| found.target);
+    assert_eq!(target(&path), target(&path.to_ascii_uppercase().replace('/', "//")));
+    assert!(rules::strip_segments(&path, 1).starts_with('/'));
+    rules::normal_host(text);
+}
+
+/// Nothing that a client writes hides the address that a trusted proxy appends.
+fn forwarded(bytes: &[u8]) {
+    let (peer, client) = ([10, 0, 0, 1].into(), std::net::IpAddr::from([192, 0, 2, 1]));
+    let trusted = Vec::from_iter("10.0.0.0/8".parse::<Network>());
+    for (suffix, is_appended) in [("", false), (", 192.0.2.1", true)] {
+        let Ok(line) = HeaderValue::from_bytes(&[bytes, suffix.as_bytes()].concat()) else {
+            return;
+        };
+        let headers = HeaderMap::from_iter([(rules::X_FORWARDED_FOR.clone(), line)]);
+        assert!(rules::forwarded_client(peer, &headers, &trusted) == client || !is_appended);
+    }
+}
+
+/// How a body is cut into pieces never changes its cost.
+fn usage(bytes: &[u8]) {
+    for is_events in [false, true] {
+        let totals = [1, usize::MAX].map(|piece| {
+            let mut scanner = Scanner::new(
+                [vec!["a".into()], vec!["b".into(), "0".into(), "a".into()]].into(),
+                is_events,
+            );
+            bytes.chunks(piece).for_each(|piece| drop(scanner.write_all(piece)));
+            scanner.total()
+        });
+        assert_eq!(totals[0], totals[1]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::check;
+
+    proptest! {
+        #![proptest_config(crate::seeded(600))]
+
+        #[test]
+        fn the_parsers_keep_their_contracts(choice in 0..6u8, text in r#"([0-9]{1,17}|[abs/%;.,:{}\[\]"\\*\n ]|%2[ef]|day|data:){0,8}"#) {
+            check(&[&[choice], text.as_bytes()].concat());
+        }
+    }
+}
