@@ -39,7 +39,9 @@ def open_site() -> Iterator[tuple[Site, Server]]:
         site = Site(Path(name), free_port(), free_port(), free_port())
         pem, log = str(site.folder / "tls.pem"), site.folder / "log"
         key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", pem]
-        subprocess.run(["openssl", "req", "-x509", *key, "-subj", "/CN=localhost", "-out", pem], check=True, capture_output=True)
+        subprocess.run(
+            ["openssl", "req", "-x509", *key, "-subj", "/CN=localhost", "-out", pem], check=True, capture_output=True
+        )
         (site.folder / "members.txt").write_text("\n".join(f"key-{2 * n}" for n in range(100_000)))
         stack.enter_context(running(configs.origin(site), site.origin, log, LOAD_CORE))
         yield site, stack.enter_context(running(redis_command(site.redis, site.folder), site.redis, log, LOAD_CORE))
@@ -47,7 +49,9 @@ def open_site() -> Iterator[tuple[Site, Server]]:
 
 def measure(work: Workload, site: Site, redis: Server, rounds: int, seconds: int) -> dict[str, Figures]:
     """Rounds are interleaved, so that drift in the machine falls on all alike."""
-    entrants = {"sluicegate": work} | {peer: work for peer in work.peers} | ({"plain": PLAIN} if work.is_feature else {})
+    entrants = (
+        {"sluicegate": work} | {peer: work for peer in work.peers} | ({"plain": PLAIN} if work.is_feature else {})
+    )
     figures = {name: Figures() for name in entrants}
     with ExitStack() as stack:
         servers = {name: stack.enter_context(configs.proxy(name, load, site))[0] for name, load in entrants.items()}
@@ -75,12 +79,19 @@ def row(work: Workload, figures: dict[str, Figures]) -> str:
     if work.is_feature:
         return f"| {work.name} | {ours:.1f} µs | {cpu['plain']:.1f} µs | {ours / cpu['plain'] - 1:+.0%} |"
     cells = " | ".join(str(figures.get(name, "")) for name in ("sluicegate", "nginx", "haproxy"))
-    return f"| {work.name} | {cells} | **{min(cpu.values()) / ours:.2f}×** | {f'{work.target}×' if work.target else ''} |"
+    return (
+        f"| {work.name} | {cells} | **{min(cpu.values()) / ours:.2f}×** | {f'{work.target}×' if work.target else ''} |"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("names", nargs="*", default=["headline", "memory"], help=f"workloads, or groups: {', '.join([*GROUPS, *scale.GROUPS])}, all")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=["headline", "memory"],
+        help=f"workloads, or groups: {', '.join([*GROUPS, *scale.GROUPS])}, all",
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=3, help="of each round")
     parser.add_argument("--json", type=Path, help="write every round's figures here")
@@ -98,7 +109,7 @@ def main() -> None:
             if chosen and chosen[0].is_feature:
                 print("\n| feature | with it | plain | change |\n|---|---|---|---|")
             elif chosen:
-                print("\n| workload | sluicegate | nginx | HAProxy | best peer ÷ ours | target |\n|---|---|---|---|---|---|")
+                print("\n| workload | sluicegate | nginx | HAProxy | best peer ÷ ours | target |\n" + "|---" * 6 + "|")
             for work in chosen:
                 results[work.name] = measure(work, site, redis, arguments.rounds, arguments.seconds)
                 print(row(work, results[work.name]), flush=True)

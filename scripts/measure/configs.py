@@ -22,7 +22,9 @@ class Site:
 
 
 def _nginx(folder: Path, name: str, http: str, modules: str = "") -> list[str]:
-    temporary = "".join(f"{kind}_temp_path {folder}/tmp; " for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    temporary = "".join(
+        f"{kind}_temp_path {folder}/tmp; " for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
     file = folder / f"{name}.conf"
     file.write_text(f"""{modules}
         daemon off; master_process off; pid {folder}/{name}.pid; error_log stderr emerg;
@@ -34,12 +36,16 @@ def _nginx(folder: Path, name: str, http: str, modules: str = "") -> list[str]:
 
 def origin(site: Site) -> list[str]:
     (site.folder / "large").write_bytes(b"x" * (1 << 20))
-    return _nginx(site.folder, "origin", f"""
+    return _nginx(
+        site.folder,
+        "origin",
+        f"""
         server {{ listen 127.0.0.1:{site.origin} backlog=20000;
             location / {{ return 200 '{REPLY}'; }}
             location = /large {{ root {site.folder}; sendfile on; open_file_cache max=1; }} }}
         server {{ listen 127.0.0.1:{site.origin_http2} http2; default_type application/grpc;
-            add_trailer grpc-status 0; return 200 '{REPLY}'; }}""")
+            add_trailer grpc-status 0; return 200 '{REPLY}'; }}""",
+    )
 
 
 # One script call for each request on a pooled connection: a counter in a fixed window.
@@ -63,7 +69,10 @@ def nginx(work: Workload, site: Site, port: int) -> list[str]:
     if work.path == "/large":
         forward += "proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k;"
     is_grpc = work.protocol == "grpc"
-    return _nginx(site.folder, "nginx", f"""
+    return _nginx(
+        site.folder,
+        "nginx",
+        f"""
         limit_req_zone $http_x_api_key zone=keys:256m rate={rate}; limit_req_status 429;
         limit_conn_zone $server_port zone=slots:1m;
         upstream origin {{ server 127.0.0.1:{site.origin_http2 if is_grpc else site.origin};
@@ -71,7 +80,8 @@ def nginx(work: Workload, site: Site, port: int) -> list[str]:
         server {{ listen 127.0.0.1:{port} {listen} backlog=20000; ssl_protocols TLSv1.3;
             ssl_certificate {site.folder}/tls.pem; ssl_certificate_key {site.folder}/tls.pem;
             location / {{ {limit} limit_conn slots 65535; {"grpc_pass grpc://origin;" if is_grpc else forward} }} }}""",
-        modules if work.uses_redis else "")
+        modules if work.uses_redis else "",
+    )
 
 
 def haproxy(work: Workload, site: Site, port: int) -> list[str]:
@@ -79,7 +89,8 @@ def haproxy(work: Workload, site: Site, port: int) -> list[str]:
     bind = {"http1": "", "tls": f"ssl crt {site.folder}/tls.pem"}.get(work.protocol, "proto h2")
     server = f"{site.origin_http2} proto h2" if work.protocol == "grpc" else site.origin
     file = site.folder / "haproxy.cfg"
-    file.write_text(f"""
+    file.write_text(
+        f"""
         global
             nbthread 1
             maxconn 9900
@@ -98,7 +109,8 @@ def haproxy(work: Workload, site: Site, port: int) -> list[str]:
         backend origin
             http-reuse always
             server origin 127.0.0.1:{server} maxconn 100000
-    """.rstrip(" "))
+    """.rstrip(" ")
+    )
     return ["haproxy", "-db", "-f", str(file)]
 
 
@@ -107,7 +119,11 @@ def route(number: int) -> str:
 
 
 def sluicegate(work: Workload, site: Site, port: int, admin: int) -> list[str]:
-    rate = {"roomy": ROOMY, "spent": ROOMY.replace("1000000/s", "1/h"), "lasting": ROOMY.replace("1000000/s", "10/day, burst: 1000")}
+    rate = {
+        "roomy": ROOMY,
+        "spent": ROOMY.replace("1000000/s", "1/h"),
+        "lasting": ROOMY.replace("1000000/s", "10/day, burst: 1000"),
+    }
     slots = SLOTS.replace(" }", ", shared: false }") if work.uses_redis else SLOTS
     limits = [*(work.limits or [rate[work.allowance]]), slots]
     upstream = f"h2c://127.0.0.1:{site.origin_http2}" if work.protocol == "grpc" else f"http://127.0.0.1:{site.origin}"

@@ -57,7 +57,10 @@ def _bytes_per_idle_connection(name: str, site: Site) -> float:
 
 def memory(site: Site) -> None:
     print("\n| bytes for each | sluicegate | nginx | HAProxy | target |\n|---|---|---|---|---|")
-    for what, figure, target in (("key, at a million", _bytes_per_key, 40), ("idle connection", _bytes_per_idle_connection, 4096)):
+    for what, figure, target in (
+        ("key, at a million", _bytes_per_key, 40),
+        ("idle connection", _bytes_per_idle_connection, 4096),
+    ):
         print(f"| {what} | {' | '.join(f'{figure(name, site):,.0f}' for name in PROXIES)} | {target:,} |", flush=True)
 
 
@@ -73,7 +76,10 @@ def _milliseconds(work: Callable[[], object]) -> float:
 
 def _large_file(site: Site, methods: int) -> str:
     with configs.proxy("sluicegate", replace(PLAIN, routes=methods), site) as (_, admin):
-        scrape, reload = _milliseconds(lambda: fetch(admin, "/metrics")), _milliseconds(lambda: fetch(admin, "/api/reload", b""))
+        scrape, reload = (
+            _milliseconds(lambda: fetch(admin, "/metrics")),
+            _milliseconds(lambda: fetch(admin, "/api/reload", b"")),
+        )
         return f"| {methods:,} methods | a scrape takes {scrape:.0f} ms, and a reload {reload:.0f} ms |"
 
 
@@ -129,8 +135,20 @@ def _replay(site: Site, lines: int, own_format: bool) -> str:
             at = datetime.fromtimestamp(1_800_000_000 + number / 1000, UTC)
             client, path = f"10.0.{number * 7 % 40}.{number % 251}", f"/v1/things{number % 50}/7"
             if own_format:
-                record = {"time": at.isoformat(), "client": client, "verb": "GET", "host": "a", "path": path, "service": "api"}
-                print(json.dumps(record | {"method": "", "status": 200, "outcome": "admitted", "wait_ms": 0, "duration_ms": 9}), file=out)
+                record = {
+                    "time": at.isoformat(),
+                    "client": client,
+                    "verb": "GET",
+                    "host": "a",
+                    "path": path,
+                    "service": "api",
+                }
+                print(
+                    json.dumps(
+                        record | {"method": "", "status": 200, "outcome": "admitted", "wait_ms": 0, "duration_ms": 9}
+                    ),
+                    file=out,
+                )
             else:
                 print(f'{client} - - [{at:%d/%b/%Y:%H:%M:%S %z}] "GET {path} HTTP/1.1" 200 256 "-" "curl/8"', file=out)
     file = configs.sluicegate(replace(PLAIN, routes=50, limits=("{ key: ip, rate: 5/min }",)), site, 1, 2)[-1]

@@ -54,8 +54,15 @@ class Rig:
     def save(self, replica: int, churn: int, is_good: bool = True) -> None:
         ports = self.ports
         text = FILE.format(
-            port=ports[f"replica{replica}"], admin=ports[f"admin{replica}"], redis=ports["redis"], churn=churn,
-            upstreams=(ports["upstream0"], ports["upstream1"]), slots=SLOTS, local=LOCAL_SLOTS, rate=RATE, burst=BURST,
+            port=ports[f"replica{replica}"],
+            admin=ports[f"admin{replica}"],
+            redis=ports["redis"],
+            churn=churn,
+            upstreams=(ports["upstream0"], ports["upstream1"]),
+            slots=SLOTS,
+            local=LOCAL_SLOTS,
+            rate=RATE,
+            burst=BURST,
         )
         draft = self.folder / "draft"
         draft.write_text(text if is_good else text.replace("rate:", "rat:"))
@@ -69,6 +76,10 @@ class Rig:
             "replica": [BINARY, "run", str(self.folder / f"{name}.yaml")],
         }[name.rstrip("01")]
         self.servers[name] = Server.start(command, port, self.folder / f"{name}.log")
+
+    def stop(self) -> None:
+        for server in self.servers.values():
+            server.kill()
 
     def scrape(self, replica: int) -> str:
         return fetch(self.ports[f"admin{replica}"], "/metrics")
@@ -132,7 +143,9 @@ def check_limits(rig: Rig) -> list[tuple[bool, str]]:
     def peak(path: str, in_outage: bool) -> int:
         steps = sorted([(begin, 1) for begin, _ in spans[path]] + [(end, -1) for _, end in spans[path]])
         levels = zip(steps, itertools.accumulate(step for _, step in steps), strict=True)
-        return max((level for (at, _), level in levels if any(a <= at <= b for a, b in outages) == in_outage), default=0)
+        return max(
+            (level for (at, _), level in levels if any(a <= at <= b for a, b in outages) == in_outage), default=0
+        )
 
     def most_in_a_second(in_outage: bool) -> int:
         seconds = Counter(int(begin) for begin, _ in spans["/rate"])
@@ -146,12 +159,18 @@ def check_limits(rig: Rig) -> list[tuple[bool, str]]:
         ("shared slots at once, in an outage", peak("/slots", True), SLOTS + REPLICAS * math.ceil(SLOTS / REPLICAS)),
         ("local slots at once", max(peak("/local", False), peak("/local", True)), REPLICAS * LOCAL_SLOTS),
         ("rated requests in a second", most_in_a_second(False), allowed),
-        ("rated requests in a second, in an outage", most_in_a_second(True), allowed + REPLICAS * math.ceil(BURST / REPLICAS)),
+        (
+            "rated requests in a second, in an outage",
+            most_in_a_second(True),
+            allowed + REPLICAS * math.ceil(BURST / REPLICAS),
+        ),
     ]
     return [(0 < value <= bound, f"{what}: at most {value}, of {bound} allowed") for what, value, bound in figures]
 
 
-def check_process(rig: Rig, seen: Counter[tuple[int, str, int]], samples: list[tuple[int, int]]) -> list[tuple[bool, str]]:
+def check_process(
+    rig: Rig, seen: Counter[tuple[int, str, int]], samples: list[tuple[int, int]]
+) -> list[tuple[bool, str]]:
     def leftovers() -> int:
         scrapes = [rig.scrape(replica) for replica in range(REPLICAS)]
         return sum(metric(text, name) for text in scrapes for name in ("in_flight", "waiting", "connections"))
@@ -168,10 +187,23 @@ def check_process(rig: Rig, seen: Counter[tuple[int, str, int]], samples: list[t
     reloads = [metric(text, "config_reloads_total", result) for result in ("success", "failure")]
     return [
         (leftovers() == 0, f"in flight, waiting or connected at the end: {leftovers()}"),
-        (saw == counted, f"clients saw {sum(saw.values())} answers, and the counters " + ("agree" if saw == counted else f"say {counted}, not {saw}")),
-        (late_memory < 1.2 * memory + (4 << 20), f"memory: {memory >> 10} KiB, and {late_memory >> 10} in the last third"),
-        (late_descriptors < descriptors + CLIENTS, f"descriptors: {descriptors}, and {late_descriptors} in the last third"),
-        (min(reloads) > 0 and len(rig.faults) >= 6, f"{reloads[0]} good and {reloads[1]} bad reloads; {len(rig.faults)} faults"),
+        (
+            saw == counted,
+            f"clients saw {sum(saw.values())} answers, and the counters "
+            + ("agree" if saw == counted else f"say {counted}, not {saw}"),
+        ),
+        (
+            late_memory < 1.2 * memory + (4 << 20),
+            f"memory: {memory >> 10} KiB, and {late_memory >> 10} in the last third",
+        ),
+        (
+            late_descriptors < descriptors + CLIENTS,
+            f"descriptors: {descriptors}, and {late_descriptors} in the last third",
+        ),
+        (
+            min(reloads) > 0 and len(rig.faults) >= 6,
+            f"{reloads[0]} good and {reloads[1]} bad reloads; {len(rig.faults)} faults",
+        ),
         (not any("panicked" in log.read_text() for log in rig.folder.glob("replica*.log")), "no panic"),
     ]
 
@@ -183,7 +215,7 @@ def main() -> None:
     names = ["redis", "upstream0", "upstream1", "replica0", "replica1"]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         rig = Rig(Path(folder), {name: free_port() for name in [*names, "admin0", "admin1"]})
-        stack.callback(lambda: [server.signal(signal.SIGKILL) for server in rig.servers.values()])
+        stack.callback(rig.stop)
         for replica in range(REPLICAS):
             rig.save(replica, 100_000)
         for name in names:

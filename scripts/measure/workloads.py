@@ -99,7 +99,9 @@ FEATURES = (
     feature("5 stacked limits", *[ROOMY] * 4),
     feature("50 stacked limits", *[ROOMY] * 49),
     feature("sliding window", keyed("rate: 1000000/s, algorithm: sliding_window")),
-    replace(feature("sliding window, 100,000 keys", keyed("rate: 100000/min, algorithm: sliding_window")), keys=100_000),
+    replace(
+        feature("sliding window, 100,000 keys", keyed("rate: 100000/min, algorithm: sliding_window")), keys=100_000
+    ),
     feature("access log", settings="access_log: access.log"),
     feature("tiers, 100,000 members", keyed("rate: { pro: 1000000/s, free: 900000/s }"), settings=TIERS),
     TOKENS,

@@ -145,8 +145,8 @@ async fn it_shows_traffic_as_text_and_is_driven_by_keyboard() {
     browser.until_shown("refused", "Nobody").await;
     browser.assert_fits("empty").await;
 
-    assert_eq!(proxy.call("/&lt;b&gt;'\"{x}").key("s3cret").passes(9).await, 3);
-    browser.until_shown("events", "GET /&lt;b&gt;'\"{x}").await;
+    assert_eq!(proxy.call("/&ltb&gt'\"{x}").key("s3cret").passes(9).await, 3);
+    browser.until_shown("events", "GET /&ltb&gt'\"{x}").await;
     browser.until_shown("limits", "6 refused in the last minute").await;
     until(async || {
         browser.eval("document.querySelector('#chart svg').ariaLabel").await

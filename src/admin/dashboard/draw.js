@@ -46,7 +46,7 @@ const compact = (number) => SHORT.format(Math.round(number * 10) / 10);
 
 /** @param {number} seconds */
 function span(seconds) {
-  if (seconds < 90) return `${compact(seconds)} s`;
+  if (seconds < 60) return `${compact(seconds)} s`;
   if (seconds < 5400) return `${Math.round(seconds / 60)} min`;
   return seconds < 172800 ? `${Math.round(seconds / 3600)} h` : `${Math.round(seconds / 86400)} days`;
 }
@@ -89,7 +89,10 @@ function plot(admitted, refused, top, gridLines) {
   /** @param {number[]} counts */
   const points = (counts) =>
     counts.map((count, index) => `${POINTS - counts.length + index},${(99 - (97 * count) / top).toFixed(1)}`);
-  const [floor, low, high] = [admitted.map(() => 0), admitted, stack([admitted, refused])].map(points);
+  // A history starts with its first request, so a short one rises from nothing.
+  const start = admitted.length < POINTS ? [0] : [];
+  const rows = [admitted.map(() => 0), admitted, stack([admitted, refused])];
+  const [floor, low, high] = rows.map((counts) => points([...start, ...counts]));
   const svg = shape("svg", { class: "plot", viewBox: `0 0 ${POINTS - 1} 100`, preserveAspectRatio: "none", role: "img" });
   svg.setAttribute("aria-label", `${sum(admitted)} admitted and ${sum(refused)} refused in three minutes`);
   svg.append(shape("path", { class: "grid", d: gridLines.map((y) => `M0,${y}H${POINTS}`).join("") }));

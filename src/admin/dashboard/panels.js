@@ -106,16 +106,17 @@ function methodRow({ name, routes, admitted, refused }, isOnly, tick) {
   );
 }
 
-/** With more methods than fit, the most refused and then the busiest are shown. @param {Overview} overview */
+/** With more methods than fit, the most refused and then the busiest come first. @param {Overview} overview */
 function drawServices(overview) {
   const matching = overview.services.flatMap((service) =>
     service.methods.filter((method) => passesFilter("filter", service.name, method.name, method.routes)),
   );
   const weighed = matching.map((method) => ({ method, refused: sum(method.refused), admitted: sum(method.admitted) }));
   weighed.sort((a, b) => b.refused - a.refused || b.admitted - a.admitted);
-  const visible = new Set(weighed.slice(0, shown.methods).map(({ method }) => method));
+  const ranks = new Map(weighed.slice(0, shown.methods).map(({ method }, rank) => [method, rank]));
   const sections = overview.services.map(({ name, hosts, prefix, upstreams, methods }) => {
-    const rows = [...methods.slice(1), methods[0]].filter((method) => visible.has(method));
+    const rows = [...methods.slice(1), methods[0]].filter((method) => ranks.has(method));
+    if (matching.length > shown.methods) rows.sort((a, b) => (ranks.get(a) ?? 0) - (ranks.get(b) ?? 0));
     const chips = upstreams.map(({ url, up }) => chip(up, up ? url : `${url} is down`));
     return rows.length > 0 && el(
       "div.service",
@@ -155,14 +156,14 @@ function limitRow(limit) {
   );
 }
 
-/** With more limits than fit, those that refuse and then the fullest are shown. @param {Limit[]} limits */
+/** With more limits than fit, those that refuse and then the fullest come first. @param {Limit[]} limits */
 function drawLimits(limits) {
   const matching = limits.filter((limit) => passesFilter("filter", limit.service, limit.method, limit.limit));
   const urgent = [...matching].sort((a, b) => b.limited_last_minute - a.limited_last_minute || b.fullest - a.fullest);
-  const visible = new Set(urgent.slice(0, shown.limits));
+  const visible = matching.length > shown.limits ? urgent.slice(0, shown.limits) : matching;
   fill(
     "limits",
-    el("ul", ...matching.filter((limit) => visible.has(limit)).map(limitRow)),
+    el("ul", ...visible.map(limitRow)),
     matching.length === 0 && el("p.empty", limits.length ? "No limit matches the filter." : "The file has no limits."),
     moreButton("limits", matching.length, () => drawLimits(limits)),
   );

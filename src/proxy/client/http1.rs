@@ -84,11 +84,7 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
     let mut connection = http1::Builder::new()
         .header_read_timeout(None)
         .max_header_size(bounds.max_head_size)
-        .max_buf_size(
-            std::env::var("SB")
-                .map_or(BUFFER_SIZE, |x| x.parse::<usize>().unwrap() << 10)
-                .max(bounds.max_head_size),
-        )
+        .max_buf_size(BUFFER_SIZE.max(bounds.max_head_size))
         .serve_connection(
             TokioIo::new(WireIo(Rc::clone(&session.wire))),
             service_fn(move |request| request::serve(Rc::clone(&shared), request)),

@@ -60,9 +60,7 @@ impl Wake for Relay {
 impl Link {
     pub async fn new(wire: Rc<Wire>, epoch: u64) -> hyper::Result<Box<Self>> {
         let handshake = http1::Builder::new()
-            .max_buf_size(
-                std::env::var("CB").map_or(BUFFER_SIZE, |x| x.parse::<usize>().unwrap() << 10),
-            )
+            .max_buf_size(BUFFER_SIZE)
             .handshake(TokioIo::new(WireIo(Rc::clone(&wire))));
         let (sender, connection) = handshake.await?;
         let relay = Arc::new(Relay {
