@@ -103,5 +103,7 @@ async fn rest(exchange: &mut Exchange, waiter: &Waiter, until: Micros) {
             () = changed => {}
         }
     }
-    (exchange.view, exchange.target, exchange.decided) = (worker.view(), None, clock::steady());
+    // These are indices into the rules that it had.
+    (exchange.target, exchange.route, exchange.tier, exchange.seen) = Default::default();
+    (exchange.view, exchange.decided) = (worker.view(), clock::steady());
 }

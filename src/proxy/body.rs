@@ -14,6 +14,9 @@ use super::upstream::{Cause, Download};
 use super::{headers, remaining};
 use crate::pace::clock;
 
+/// An HTTP/2 reader shows that it is alive only by taking a whole piece.
+const HTTP2_PIECE: usize = 32 << 10;
+
 pub(super) struct ReplyBody {
     /// Goes out before anything more is read: the proxy's own text, or what pacing held back.
     ready: Bytes,
@@ -123,6 +126,9 @@ impl ReplyBody {
             Some(pacer) => {
                 let size = ready!(pacer.poll_piece(cx, self.ready.len(), exchange));
                 self.ready.split_to(size)
+            }
+            None if exchange.is_http2 && self.ready.len() > HTTP2_PIECE => {
+                self.ready.split_to(HTTP2_PIECE)
             }
             None => std::mem::take(&mut self.ready),
         };

@@ -28,6 +28,7 @@ pub(super) struct Exchange {
     pub view: Rc<View>,
     pub client: Client,
     pub is_from_trusted_proxy: bool,
+    pub is_http2: bool,
     pub is_grpc: bool,
     verb: Method,
     path: Option<PathAndQuery>,
@@ -73,6 +74,7 @@ impl Exchange {
             session: Busy::new(session, super::request::has_body(request)),
             client,
             is_from_trusted_proxy,
+            is_http2: request.version() == http::Version::HTTP_2,
             is_grpc: headers::is_grpc(request),
             verb: request.method().clone(),
             path: request.uri().path_and_query().cloned(),
@@ -158,7 +160,7 @@ impl Exchange {
             let limit = rules.limit(target, tag);
             // A quick failure says nothing of how long work takes.
             let is_sample = !status.is_server_error() || status == StatusCode::GATEWAY_TIMEOUT;
-            if is_sample && self.ticket.is_open(tag) {
+            if is_sample && limit.spec.kind.is_auto() && self.ticket.is_open(tag) {
                 limit.kept.observe(target.id, took, now);
             }
             if limit.spec.charge_on.as_ref().is_some_and(|charged| !charged.contains(self.status)) {

@@ -16,6 +16,7 @@ static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 pub(crate) enum Fault {
     BadHost,
     BadTarget,
+    TooManyHeaders,
     AmbiguousFraming,
     Unmatched(Unmatched),
     /// With the index of the source in the table.
@@ -43,6 +44,11 @@ impl Fault {
             Self::BadTarget => {
                 (S::BAD_REQUEST, "bad_target", "The request's target is not a path.")
             }
+            Self::TooManyHeaders => (
+                S::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                "head_too_large",
+                "The request has too many headers.",
+            ),
             Self::AmbiguousFraming => (
                 S::BAD_REQUEST,
                 "ambiguous_framing",

@@ -17,6 +17,8 @@ static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 static PROXY_CONNECTION: HeaderName = HeaderName::from_static("proxy-connection");
 /// The longest name that DNS allows, and a port.
 const MAX_HOST: usize = 260;
+/// For HTTP/2, where each cookie may be one. hyper allows HTTP/1 a hundred.
+const MAX_HEADERS: usize = 1000;
 
 #[inline]
 pub(super) fn is_grpc(request: &Request<Incoming>) -> bool {
@@ -32,10 +34,14 @@ pub(super) fn is_grpc(request: &Request<Incoming>) -> bool {
 #[inline]
 pub(super) fn check(request: &mut Request<Incoming>, exchange: &mut Exchange) -> Result<(), Fault> {
     let (headers, uri, version) = (request.headers(), request.uri(), request.version());
-    let is_chunked = headers.contains_key(header::TRANSFER_ENCODING);
+    let is_chunked =
+        !request.body().is_end_stream() && headers.contains_key(header::TRANSFER_ENCODING);
     let had_length = exchange.session.take_head(is_chunked.then(|| request.method().as_str()));
     if is_chunked && (had_length || tokens(headers, &header::TRANSFER_ENCODING).count() != 1) {
         return Err(Fault::AmbiguousFraming);
+    }
+    if headers.len() > MAX_HEADERS {
+        return Err(Fault::TooManyHeaders);
     }
     let is_asterisk = request.method() == Method::OPTIONS && uri.path() == "*";
     if request.method() == Method::CONNECT || !(uri.path().starts_with('/') || is_asterisk) {
@@ -57,14 +63,25 @@ pub(super) fn check(request: &mut Request<Incoming>, exchange: &mut Exchange) ->
             // The host in the target wins (RFC 9112, section 3.2.2).
             (Some(authority), ..) => exchange.session.host_value(authority),
         };
-    let is_plain = |byte: &u8| {
-        byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b':' | b'_' | b'[' | b']')
-    };
-    let is_valid = |host: &HeaderValue| {
-        (1..=MAX_HOST).contains(&host.len()) && host.as_bytes().iter().all(is_plain)
-    };
-    exchange.host = Some(host.filter(is_valid).ok_or(Fault::BadHost)?);
+    exchange.host = Some(host.filter(|host| is_valid_host(host.as_bytes())).ok_or(Fault::BadHost)?);
     Ok(())
+}
+
+/// A name or an address, and perhaps a port.
+#[inline]
+fn is_valid_host(host: &[u8]) -> bool {
+    let digits = host.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+    let name = host[..host.len() - digits].strip_suffix(b":").unwrap_or(host);
+    match name {
+        [b'[', address @ .., b']'] => {
+            str::from_utf8(address).is_ok_and(|a| a.parse::<std::net::Ipv6Addr>().is_ok())
+        }
+        _ => {
+            let is_plain =
+                |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'.' | b'-' | b'_');
+            !name.is_empty() && host.len() <= MAX_HOST && name.iter().all(is_plain)
+        }
+    }
 }
 
 /// The items of a header that is a list.
@@ -190,7 +207,9 @@ fn add_forwarded(headers: &mut HeaderMap, exchange: &Exchange) {
         exchange.host.clone().map(|host| headers.entry(&X_FORWARDED_HOST).or_insert(host));
         return;
     }
-    headers.remove(header::FORWARDED);
+    if headers.keys().any(|name| name == header::FORWARDED) {
+        headers.remove(header::FORWARDED);
+    }
     if headers.insert(&X_FORWARDED_FOR, session.peer_text.clone()).is_some() {
         session.note_untrusted_forwarding(&exchange.view.plan);
     }

@@ -11,6 +11,7 @@ mod plan;
 mod refusal;
 mod remaining;
 mod request;
+mod rounds;
 mod tls;
 mod transport;
 mod upstream;

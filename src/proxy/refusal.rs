@@ -201,7 +201,6 @@ pub(super) fn refuse(
         };
         fault::problem(handler.status.unwrap_or(default_status), body, HeaderMap::with_capacity(6))
     };
-    exchange.status = if exchange.is_grpc { default_status } else { response.status() }.as_u16();
     let headers = response.headers_mut();
     for (name, value) in &handler.headers {
         if !(exchange.is_grpc && name == header::CONTENT_TYPE) {
@@ -217,6 +216,7 @@ pub(super) fn refuse(
         exchange.extra_headers = Some(Box::new(response.into_parts().0.headers));
         return Decision::Forward(plan.fallback(index));
     }
+    exchange.status = if exchange.is_grpc { default_status } else { response.status() }.as_u16();
     Decision::Refuse(response)
 }
 

@@ -1,7 +1,7 @@
 //! The headers that tell a client what it has left. The IETF draft's spelling is here only.
 
-use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 use super::exchange::Exchange;
 use super::plan::Plan;
@@ -71,7 +71,7 @@ pub(super) fn add_headers(exchange: &Exchange, headers: &mut HeaderMap) {
     if style == HeaderStyle::Legacy {
         return;
     }
-    let mut items = Vec::with_capacity(48 * exchange.rooms.len());
+    let mut items = SmallVec::<[u8; 128]>::new();
     for (limit, room) in &exchange.rooms {
         let (mut remaining, mut seconds) = (itoa::Buffer::new(), itoa::Buffer::new());
         let opening = if items.is_empty() { "\"" } else { ", \"" };
@@ -93,15 +93,15 @@ pub(super) fn add_headers(exchange: &Exchange, headers: &mut HeaderMap) {
     });
     let policy = match exchange.rooms.len() {
         1 => policies.next().cloned(),
-        _ => value(Vec::from_iter(policies.map(HeaderValue::as_bytes)).join(&b", "[..])),
+        _ => value(&Vec::from_iter(policies.map(HeaderValue::as_bytes)).join(&b", "[..])),
     };
     // Both are lists, so an upstream's own items stay beside these.
-    if let (Some(policy), Some(items)) = (policy, value(items)) {
+    if let (Some(policy), Some(items)) = (policy, value(&items)) {
         headers.append(&POLICY, policy);
         headers.append(&RATELIMIT, items);
     }
 }
 
-fn value(text: Vec<u8>) -> Option<HeaderValue> {
-    HeaderValue::from_maybe_shared(Bytes::from(text)).ok()
+fn value(text: &[u8]) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(text).ok()
 }

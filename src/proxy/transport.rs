@@ -18,16 +18,6 @@ pub(super) fn secured(stream: impl Into<TlsStream<TcpStream>>) -> Transport {
     Either::Right(Box::new(stream.into()))
 }
 
-/// Whether the runtime has seen something to read. This asks nothing of the kernel.
-#[inline]
-pub(super) fn is_readable(transport: &Transport) -> bool {
-    let socket = match transport {
-        Either::Left(socket) => socket,
-        Either::Right(stream) => stream.get_ref().0,
-    };
-    socket.try_io(tokio::io::Interest::READABLE, || Ok(())).is_ok()
-}
-
 /// Sends small writes at once, and finds out within two minutes that a quiet peer is gone.
 /// Sockets accepted from a listener inherit both.
 pub(super) fn tune(socket: SockRef<'_>) -> io::Result<()> {

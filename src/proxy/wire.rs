@@ -1,11 +1,7 @@
-//! A socket that hyper only borrows, so that the proxy can time it, park it and gather its writes.
-//!
-//! Small writes wait in the wire until its worker has run every task that is ready, and then all
-//! wires send together. That adds no delay when idle. Under load it makes one system call of many
-//! HTTP/2 frames, keeps the proxy's code in the processor's caches, and wakes each peer once for
-//! many messages.
+//! A socket that hyper only borrows, so that the proxy can time it, park it, and read and write it
+//! in [`Rounds`].
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
@@ -16,136 +12,171 @@ use std::task::{Context, Poll, Waker, ready};
 use smallvec::SmallVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::transport::{self, Transport};
+use super::rounds::Rounds;
+use super::transport::Transport;
 use crate::limit::Micros;
 use crate::pace::clock;
 
+/// The most that is read before hyper asks. After a larger read, hyper reads for itself.
+pub(super) const READ_AHEAD: usize = 8 << 10;
 /// Gathered writes go out at this size, whether or not more would follow.
 const GATHER_UP_TO: usize = 32 << 10;
 /// A write this large is not worth copying.
 const DIRECT_SIZE: usize = 8 << 10;
 
-/// One worker's wires that have something to send.
-#[derive(Default)]
-pub(super) struct Outbox {
-    wires: RefCell<Vec<Rc<Wire>>>,
-    sender: Cell<Option<Waker>>,
-    /// Buffers to gather in, so that a wire has one only while it needs it.
-    buffers: RefCell<Vec<Vec<u8>>>,
-}
-
 pub(super) struct Wire {
     transport: RefCell<Transport>,
-    outbox: Rc<Outbox>,
-    /// Read from the socket, and not yet by hyper.
-    unread: RefCell<Vec<u8>>,
-    /// Who last read, and whether the runtime will wake them when there is more.
-    reader: RefCell<Option<Waker>>,
-    is_awaiting: Cell<bool>,
+    rounds: Rc<Rounds>,
+    slot: usize,
+    doorbell: Waker,
+    input: Input,
+    output: Output,
     /// While this is there, what hyper reads is copied to it.
     pub tap: RefCell<Option<Vec<u8>>>,
+}
+
+#[derive(Default)]
+struct Input {
+    /// Read from the socket, and not yet by hyper.
+    unread: RefCell<Vec<u8>>,
+    /// What reading ahead met. The socket would not tell it a second time.
+    error: Cell<Option<io::ErrorKind>>,
+    /// The socket has nothing until the doorbell rings.
+    is_dry: Cell<bool>,
+    is_streaming: Cell<bool>,
+    reader: RefCell<Option<Waker>>,
+}
+
+#[derive(Default)]
+struct Output {
+    gathered: RefCell<Vec<u8>>,
+    /// This round will send what is gathered, and wake `writer` if the socket does not take it.
+    is_enqueued: Cell<bool>,
+    is_unflushed: Cell<bool>,
+    writer: RefCell<Option<Waker>>,
+    blocked_since: Cell<Option<Micros>>,
     /// A copy of the first write since `is_recording` was set.
     recorded: RefCell<Vec<u8>>,
     is_recording: Cell<bool>,
-    gathered: RefCell<Vec<u8>>,
-    /// Whom to wake if the socket does not take what was gathered.
-    writer: RefCell<Waker>,
-    blocked_since: Cell<Option<Micros>>,
 }
 
 /// The wire as a stream. Flushing it only promises a send, and shutting it down only sends.
 pub(super) struct WireIo(pub Rc<Wire>);
 
-impl Outbox {
-    /// Sends for as long as the worker runs. Being woken puts it behind every task that is ready.
-    pub async fn run(self: Rc<Self>) {
-        const SPARE_BUFFERS: usize = 256;
-        let mut wires = Vec::new();
-        let sending = poll_fn(|cx| {
-            self.sender.set(Some(cx.waker().clone()));
-            std::mem::swap(&mut wires, &mut self.wires.borrow_mut());
-            for wire in wires.drain(..) {
-                let writer = wire.writer.borrow();
-                match wire.poll_send(&mut Context::from_waker(&writer)) {
-                    Poll::Pending => writer.wake_by_ref(),
-                    // A broken connection shows when it is next read.
-                    Poll::Ready(_) => wire.gathered.borrow_mut().clear(),
-                }
-            }
-            self.buffers.borrow_mut().truncate(SPARE_BUFFERS);
-            Poll::Pending
-        });
-        tokio::task::unconstrained(sending).await
-    }
+#[inline]
+fn remember(slot: &RefCell<Option<Waker>>, cx: &Context<'_>) {
+    slot.borrow_mut().get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
 }
 
 impl Wire {
-    pub fn new(transport: Transport, outbox: &Rc<Outbox>) -> Rc<Self> {
-        let (unread, reader, is_awaiting, tap, recorded, is_recording, gathered, blocked_since) =
-            Default::default();
-        let (outbox, writer) = (Rc::clone(outbox), Waker::noop().clone().into());
-        Rc::new(Self {
-            transport: transport.into(),
-            outbox,
-            unread,
-            reader,
-            is_awaiting,
-            tap,
-            recorded,
-            is_recording,
-            gathered,
-            writer,
-            blocked_since,
+    pub fn new(transport: Transport, rounds: &Rc<Rounds>) -> Rc<Self> {
+        Rc::new_cyclic(|wire| {
+            let ((slot, doorbell), (input, output, tap)) =
+                (rounds.join(wire.clone()), Default::default());
+            Self {
+                transport: transport.into(),
+                rounds: Rc::clone(rounds),
+                slot,
+                doorbell,
+                input,
+                output,
+                tap,
+            }
         })
     }
 
     /// What has been read ahead.
-    pub fn unread(&self) -> std::cell::Ref<'_, Vec<u8>> {
-        self.unread.borrow()
+    pub fn unread(&self) -> Ref<'_, Vec<u8>> {
+        self.input.unread.borrow()
     }
 
-    /// Reads ahead. False at the end of the stream.
-    pub fn poll_fill(&self, cx: &mut Context<'_>) -> Poll<bool> {
-        let mut space = [MaybeUninit::uninit(); 4096];
-        let mut space = ReadBuf::uninit(&mut space);
-        let read = ready!(self.read(cx, &mut space));
-        self.unread.borrow_mut().extend_from_slice(space.filled());
-        Poll::Ready(read.is_ok() && !space.filled().is_empty())
+    /// Reads ahead until more than `known` bytes are unread. False at the end of the stream.
+    pub fn poll_fill(&self, cx: &mut Context<'_>, known: usize) -> Poll<bool> {
+        if self.unread().len() <= known {
+            let mut space = [MaybeUninit::uninit(); READ_AHEAD];
+            let mut space = ReadBuf::uninit(&mut space);
+            let _ = ready!(self.read(cx, &mut space));
+            self.input.unread.borrow_mut().extend_from_slice(space.filled());
+        }
+        Poll::Ready(self.unread().len() > known)
     }
 
     /// Takes back what hyper read but did not use.
     pub fn put_back(&self, unused: &[u8]) {
-        self.unread.replace_with(|unread| [unused, unread].concat());
+        self.input.unread.replace_with(|unread| [unused, unread].concat());
+    }
+
+    /// Called when the doorbell has rung.
+    pub fn take_turn_to_read(&self, space: &mut [MaybeUninit<u8>]) {
+        let Input { unread, error, is_dry, is_streaming, reader } = &self.input;
+        if is_dry.replace(false) && unread.borrow().is_empty() && !is_streaming.get() {
+            let mut space = ReadBuf::uninit(space);
+            let Poll::Ready(read) = self.read_socket(&mut space) else { return };
+            error.set(read.err().map(|error| error.kind()));
+            unread.borrow_mut().extend_from_slice(space.filled());
+        }
+        reader.borrow().iter().for_each(Waker::wake_by_ref);
+    }
+
+    #[inline]
+    fn read(&self, cx: &Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if let Some(error) = self.input.error.take() {
+            return Poll::Ready(Err(error.into()));
+        }
+        let read = if self.input.is_dry.get() { Poll::Pending } else { self.read_socket(buf) };
+        if read.is_pending() {
+            remember(&self.input.reader, cx);
+        }
+        read
+    }
+
+    fn read_socket(&self, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        let (before, cx) = (buf.filled().len(), &mut Context::from_waker(&self.doorbell));
+        let read = Pin::new(&mut *self.transport.borrow_mut()).poll_read(cx, buf);
+        self.input.is_dry.set(read.is_pending());
+        read.map_ok(|()| self.input.is_streaming.set(buf.filled().len() - before >= READ_AHEAD))
     }
 
     /// Forgets the last copy, and may keep one of the next write: hyper offers a head in one.
     #[inline]
-    pub fn record_writes(&self, is_on: bool) {
-        self.recorded.borrow_mut().clear();
-        self.is_recording.set(is_on);
+    pub fn record_write(&self, is_on: bool) {
+        self.output.recorded.borrow_mut().clear();
+        self.output.is_recording.set(is_on);
     }
 
-    pub fn recorded_writes(&self) -> Vec<u8> {
-        self.recorded.take()
+    pub fn recorded_write(&self) -> Vec<u8> {
+        self.output.recorded.take()
     }
 
     /// Since when the peer has taken nothing of what there is to write.
     #[inline]
     pub fn blocked_since(&self) -> Option<Micros> {
-        self.blocked_since.get()
+        self.output.blocked_since.get()
+    }
+
+    /// Called at the end of the round that it was enqueued in.
+    pub fn take_turn_to_send(&self) {
+        self.output.is_enqueued.set(false);
+        let Some(writer) = &*self.output.writer.borrow() else { return };
+        match self.poll_send(&mut Context::from_waker(writer)) {
+            Poll::Pending => writer.wake_by_ref(),
+            // A broken connection shows when it is next read.
+            Poll::Ready(_) => self.output.gathered.borrow_mut().clear(),
+        }
     }
 
     /// Sends what was gathered, now.
     pub fn poll_send(&self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut gathered = self.gathered.borrow_mut();
+        let mut gathered = self.output.gathered.borrow_mut();
         while !gathered.is_empty() {
             let written = ready!(self.write(|transport| transport.poll_write(cx, &gathered)))?;
             gathered.drain(..written);
         }
         if gathered.capacity() > 0 {
-            self.outbox.buffers.borrow_mut().push(std::mem::take(&mut gathered));
+            self.rounds.spare_buffers.borrow_mut().push(std::mem::take(&mut gathered));
         }
         self.write(|transport| transport.poll_flush(cx))
+            .map_ok(|()| self.output.is_unflushed.set(false))
     }
 
     /// Ends the sending half.
@@ -154,30 +185,18 @@ impl Wire {
         poll_fn(|cx| self.write(|transport| transport.poll_shutdown(cx))).await
     }
 
-    /// hyper asks several times for each message. Registering again each time would take a lock.
-    #[inline]
-    fn read(&self, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        let (mut transport, mut reader) = (self.transport.borrow_mut(), self.reader.borrow_mut());
-        let is_registered = reader.as_ref().is_some_and(|reader| reader.will_wake(cx.waker()));
-        if self.is_awaiting.get() && is_registered && !transport::is_readable(&transport) {
-            return Poll::Pending;
-        }
-        // Out of budget, a task is put off without being registered.
-        let will_register = tokio::task::coop::has_budget_remaining();
-        let read = Pin::new(&mut *transport).poll_read(cx, buf);
-        self.is_awaiting.set(read.is_pending() && will_register);
-        if !is_registered {
-            *reader = Some(cx.waker().clone());
-        }
-        read
-    }
-
     #[inline]
     fn write<T>(&self, write: impl FnOnce(Pin<&mut Transport>) -> Poll<T>) -> Poll<T> {
         let result = write(Pin::new(&mut *self.transport.borrow_mut()));
-        let since = || self.blocked_since.get().unwrap_or_else(clock::steady);
-        self.blocked_since.set(result.is_pending().then(since));
+        let since = || self.blocked_since().unwrap_or_else(clock::steady);
+        self.output.blocked_since.set(result.is_pending().then(since));
         result
+    }
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        self.rounds.leave(self.slot);
     }
 }
 
@@ -189,7 +208,7 @@ impl AsyncRead for WireIo {
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let (wire, before) = (&self.0, buf.filled().len());
-        let mut unread = wire.unread.borrow_mut();
+        let mut unread = wire.input.unread.borrow_mut();
         if unread.is_empty() {
             ready!(wire.read(cx, buf))?;
         } else {
@@ -219,10 +238,12 @@ impl AsyncWrite for WireIo {
         cx: &mut Context<'_>,
         pieces: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let (wire, size) = (&self.0, pieces.iter().map(|piece| piece.len()).sum::<usize>());
-        let mut gathered = wire.gathered.borrow_mut();
-        if wire.is_recording.replace(false) {
-            pieces.iter().for_each(|piece| wire.recorded.borrow_mut().extend_from_slice(piece));
+        let (wire, output) = (&self.0, &self.0.output);
+        let (size, mut gathered) =
+            (pieces.iter().map(|piece| piece.len()).sum(), output.gathered.borrow_mut());
+        output.is_unflushed.set(true);
+        if output.is_recording.replace(false) {
+            pieces.iter().for_each(|piece| output.recorded.borrow_mut().extend_from_slice(piece));
         }
         while size >= DIRECT_SIZE || gathered.len() >= GATHER_UP_TO {
             let all = std::iter::once(IoSlice::new(&gathered)).chain(pieces.iter().copied());
@@ -235,13 +256,14 @@ impl AsyncWrite for WireIo {
                 return Poll::Ready(Ok(of_pieces));
             }
         }
-        if gathered.is_empty() {
-            *gathered = wire.outbox.buffers.borrow_mut().pop().unwrap_or_default();
-            wire.writer.borrow_mut().clone_from(cx.waker());
-            wire.outbox.wires.borrow_mut().push(Rc::clone(wire));
-            wire.outbox.sender.take().into_iter().for_each(Waker::wake);
+        if gathered.capacity() == 0 {
+            *gathered = wire.rounds.spare_buffers.borrow_mut().pop().unwrap_or_default();
         }
         pieces.iter().for_each(|piece| gathered.extend_from_slice(piece));
+        if !output.is_enqueued.replace(true) {
+            remember(&output.writer, cx);
+            wire.rounds.enqueue(Rc::clone(wire));
+        }
         Poll::Ready(Ok(size))
     }
 
@@ -251,9 +273,12 @@ impl AsyncWrite for WireIo {
 
     #[inline]
     fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let is_with_outbox =
-            self.0.blocked_since().is_none() && !self.0.gathered.borrow().is_empty();
-        if is_with_outbox { Poll::Ready(Ok(())) } else { self.0.poll_send(cx) }
+        let Output { is_enqueued, is_unflushed, .. } = &self.0.output;
+        if is_enqueued.get() || !is_unflushed.get() {
+            Poll::Ready(Ok(()))
+        } else {
+            self.0.poll_send(cx)
+        }
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

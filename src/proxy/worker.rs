@@ -13,8 +13,8 @@ use tokio::sync::mpsc;
 
 use super::client;
 use super::plan::{Plan, Proxy};
+use super::rounds::Rounds;
 use super::upstream::Pool;
-use super::wire::Outbox;
 use crate::pace::clock;
 use crate::store::{Fleet, Lane};
 
@@ -24,7 +24,7 @@ const TIDY_EVERY: Duration = Duration::from_secs(1);
 pub(crate) struct Worker {
     pub(super) proxy: Arc<Proxy>,
     pub(super) lane: Option<Arc<Lane>>,
-    pub(super) outbox: Rc<Outbox>,
+    pub(super) rounds: Rc<Rounds>,
     view: RefCell<Rc<View>>,
     /// The task of each open connection, to wake for shutdown.
     tasks: RefCell<HashMap<u64, Waker>>,
@@ -74,13 +74,13 @@ impl WorkerHandle {
 }
 
 impl View {
-    fn new(plan: Arc<Plan>, previous: &[Rc<Pool>], outbox: &Rc<Outbox>) -> Rc<Self> {
+    fn new(plan: Arc<Plan>, previous: &[Rc<Pool>], rounds: &Rc<Rounds>) -> Rc<Self> {
         let previous: HashMap<_, _> =
             previous.iter().map(|pool| (Arc::as_ptr(&pool.endpoint), pool)).collect();
         let pools =
             plan.endpoints.iter().map(|endpoint| match previous.get(&Arc::as_ptr(endpoint)) {
                 Some(&pool) => Rc::clone(pool),
-                None => Rc::new(Pool::new(Arc::clone(endpoint), Rc::clone(outbox))),
+                None => Rc::new(Pool::new(Arc::clone(endpoint), Rc::clone(rounds))),
             });
         Rc::new(Self { pools: pools.collect(), plan })
     }
@@ -90,11 +90,10 @@ impl Worker {
     /// Serves what comes to `inbox`, on a local runtime, until the proxy has closed and its
     /// requests have finished or run out of time.
     pub async fn run(proxy: Arc<Proxy>, fleet: Option<Arc<Fleet>>, Inbox(mut inbox, load): Inbox) {
-        let outbox = Rc::<Outbox>::default();
-        tokio::task::spawn_local(Rc::clone(&outbox).run());
+        let rounds = Rounds::spawn();
         let worker = Rc::new(Self {
-            view: View::new(proxy.plan.load_full(), &[], &outbox).into(),
-            outbox,
+            view: View::new(proxy.plan.load_full(), &[], &rounds).into(),
+            rounds,
             proxy,
             lane: fleet.map(|fleet| Arc::new(Lane::spawn(fleet))),
             tasks: RefCell::default(),
@@ -143,7 +142,7 @@ impl Worker {
     pub(super) fn view(&self) -> Rc<View> {
         let (plan, mut view) = (self.proxy.plan.load(), self.view.borrow_mut());
         if !Arc::ptr_eq(&plan, &view.plan) {
-            *view = View::new(Arc::clone(&plan), &view.pools, &self.outbox);
+            *view = View::new(Arc::clone(&plan), &view.pools, &self.rounds);
         }
         Rc::clone(&view)
     }

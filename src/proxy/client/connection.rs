@@ -26,7 +26,8 @@ const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
 const MAX_PROXY_HEADER: usize = 4096;
 
 pub(in crate::proxy) async fn serve(worker: Rc<Worker>, accepted: Accepted) -> Option<()> {
-    let _enrolment = worker.enrol(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+    let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+    let _enrolment = worker.enrol(task.clone());
     let Accepted { socket, peer, listener } = accepted;
     let view = worker.view();
     let (config, bounds) = (&view.plan.rules.config, view.plan.rules.config.bounds);
@@ -56,7 +57,7 @@ pub(in crate::proxy) async fn serve(worker: Rc<Worker>, accepted: Accepted) -> O
         }
         None => transport::plain(socket),
     };
-    let session = Session::new(Rc::clone(&worker), transport, peer, &view.plan);
+    let session = Session::new(Rc::clone(&worker), transport, peer, &view.plan, task);
     // An idle connection must not keep an old plan alive.
     drop(view);
 
@@ -74,7 +75,8 @@ pub(in crate::proxy) async fn serve(worker: Rc<Worker>, accepted: Accepted) -> O
         if worker.proxy.is_closing() {
             deadline = deadline.min(closing_deadline);
         }
-        if !session.await_bytes(deadline).await? && clock::steady() >= deadline {
+        let known = session.wire.unread().len();
+        if !session.await_bytes(known, deadline).await? && clock::steady() >= deadline {
             return None;
         }
     }

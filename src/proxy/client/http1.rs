@@ -6,7 +6,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use hyper::server::conn::http1;
@@ -60,7 +60,7 @@ pub(super) async fn serve(session: &Rc<Session>) {
                 slow_head = None;
                 let idle_until = session.active_at.get() + bounds.idle;
                 let is_over = clock::steady() >= idle_until || session.worker.proxy.is_closing();
-                if is_over || session.await_bytes(idle_until).await != Some(true) {
+                if is_over || session.await_bytes(0, idle_until).await != Some(true) {
                     return Box::pin(session.close(b"", None)).await;
                 }
             }
@@ -106,7 +106,12 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
         let head_deadline = head_deadline.filter(|_| session.requests.get() == requests);
         let deadline = head_deadline.unwrap_or(resumed.max(session.active_at.get()) + quiet);
         let deadline = (session.busy.get() == 0).then_some(deadline);
-        session.poll_deadline(cx, deadline).map(|()| Turn::Quiet { has_part: false })
+        ready!(session.poll_deadline(cx, deadline));
+        // Nothing sends for a parked connection.
+        if session.wire.poll_send(cx).is_pending() {
+            return session.poll_deadline(cx, session.stall_deadline()).map(|()| Turn::Stalled);
+        }
+        Poll::Ready(Turn::Quiet { has_part: false })
     })
     .await;
     let unused = connection.into_parts().read_buf;

@@ -5,7 +5,6 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::Poll;
 
-use futures_util::task::AtomicWaker;
 use hyper::server::conn::http2;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -25,15 +24,11 @@ const FAREWELL: Micros = SECOND;
 
 /// Runs each stream in a task, and ends one whose client has stopped reading it.
 #[derive(Clone)]
-struct Streams {
-    session: Rc<Session>,
-    /// The connection's task, which must learn when the last stream has ended.
-    connection: Rc<AtomicWaker>,
-}
+struct Streams(Rc<Session>);
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        let Self { session, connection } = self.clone();
+        let session = Rc::clone(&self.0);
         let (mut stream, mut alarm, mut deadline) = (Box::pin(stream), Alarm::default(), None);
         // With its flow-control window shut, hyper does not poll a body, so that cannot time itself.
         tokio::task::spawn_local(async move {
@@ -50,28 +45,26 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for Streams {
             .await;
             drop(stream);
             if session.busy.get() == 0 {
-                connection.wake();
+                session.wake();
             }
         });
     }
 }
 
 pub(super) async fn serve(session: &Rc<Session>) {
-    let (shared, task) = (Rc::clone(session), Rc::new(AtomicWaker::new()));
-    let connection =
-        http2::Builder::new(Streams { session: Rc::clone(session), connection: Rc::clone(&task) })
-            .max_concurrent_streams(MAX_STREAMS)
-            .max_header_list_size(session.bounds.max_head_size as u32)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW)
-            .serve_connection(
-                TokioIo::new(WireIo(Rc::clone(&session.wire))),
-                service_fn(move |request| request::serve(Rc::clone(&shared), request)),
-            );
+    let shared = Rc::clone(session);
+    let connection = http2::Builder::new(Streams(Rc::clone(session)))
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_header_list_size(session.bounds.max_head_size as u32)
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .serve_connection(
+            TokioIo::new(WireIo(Rc::clone(&session.wire))),
+            service_fn(move |request| request::serve(Rc::clone(&shared), request)),
+        );
     let (mut connection, mut farewell_at) = (pin!(connection), None);
     let is_closed = poll_fn(|cx| {
         loop {
-            task.register(cx.waker());
             if connection.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(true);
             }

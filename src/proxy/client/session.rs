@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderValue};
@@ -46,6 +46,7 @@ pub(in crate::proxy) struct Session {
     pub(super) tunnel: RefCell<Option<Box<Tunnel>>>,
     /// For HTTP/1, while the wire does not have it: the buffer that heads are copied to.
     spare_tap: Cell<Option<Vec<u8>>>,
+    task: Waker,
     alarm: RefCell<Alarm>,
     last_host: RefCell<Option<HeaderValue>>,
 }
@@ -59,11 +60,13 @@ impl Session {
         transport: Transport,
         peer: IpAddr,
         plan: &Plan,
+        task: Waker,
     ) -> Rc<Self> {
         Rc::new(Self {
             is_tls: matches!(transport, Transport::Right(_)),
-            wire: Wire::new(transport, &worker.outbox),
+            wire: Wire::new(transport, &worker.rounds),
             worker,
+            task,
             spare_tap: None.into(),
             peer: Client::new(peer, &plan.rules.fingerprinter),
             peer_text: HeaderValue::try_from(peer.to_string())
@@ -121,6 +124,11 @@ impl Session {
         last.clone()
     }
 
+    /// For when the connection may have fallen idle in a task other than its own.
+    pub fn wake(&self) {
+        self.task.wake_by_ref();
+    }
+
     /// Ready once `deadline` has passed. Only the connection's own task may call it.
     #[inline]
     pub(super) fn poll_deadline(&self, cx: &mut Context<'_>, deadline: Option<Micros>) -> Poll<()> {
@@ -133,11 +141,11 @@ impl Session {
         self.wire.blocked_since().map(|since| since + self.bounds.download)
     }
 
-    /// Waits, holding no buffer, for bytes to come. False if `deadline` comes first or the proxy
+    /// Waits, holding no buffer, for more than `known` unread bytes. False if `deadline` comes first or the proxy
     /// starts closing; None if the connection is gone.
-    pub(super) async fn await_bytes(&self, deadline: Micros) -> Option<bool> {
+    pub(super) async fn await_bytes(&self, known: usize, deadline: Micros) -> Option<bool> {
         let was_closing = self.worker.proxy.is_closing();
-        poll_fn(|cx| match self.wire.poll_fill(cx) {
+        poll_fn(|cx| match self.wire.poll_fill(cx, known) {
             Poll::Ready(filled) => Poll::Ready(filled.then_some(true)),
             Poll::Pending if self.worker.proxy.is_closing() != was_closing => {
                 Poll::Ready(Some(false))
@@ -245,6 +253,11 @@ impl Busy {
     fn hold(session: Rc<Session>) -> Self {
         session.busy.set(session.busy.get() + 1);
         Self(session)
+    }
+
+    /// Whether nothing else keeps the session busy.
+    pub fn is_last(&self) -> bool {
+        self.busy.get() == 1
     }
 
     /// Notes that the request's body was read to its end.

@@ -1,11 +1,14 @@
 //! An upgraded connection, such as a WebSocket. It holds its request's slots while it is open.
 
+use std::cell::Cell;
 use std::future::poll_fn;
+use std::io;
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::session::Session;
@@ -13,8 +16,9 @@ use crate::proxy::exchange::Exchange;
 use crate::proxy::upstream::Download;
 use crate::proxy::wire::{Wire, WireIo};
 
-/// After one side has finished sending, the other has this long.
+/// After one side has finished sending, the other may be silent for this long.
 const HALF_CLOSED: Duration = Duration::from_secs(5);
+const BUFFER_SIZE: usize = 16 << 10;
 
 pub(in crate::proxy) struct Tunnel {
     download: Download,
@@ -30,20 +34,17 @@ impl Tunnel {
 
     pub(super) async fn run(mut self, session: &Session) {
         let Some(upstream) = self.download.take_upgraded().await else { return };
+        let (client, has_moved) = (&session.wire, Cell::new(false));
         let (up, down) =
-            (pin!(pass(&session.wire, &upstream)), pin!(pass(&upstream, &session.wire)));
+            (pin!(pass(client, &upstream, &has_moved)), pin!(pass(&upstream, client, &has_moved)));
         let relay = async {
-            match select(up, down).await {
-                Either::Left((Ok(()), down)) => _ = timeout(HALF_CLOSED, down).await,
-                Either::Right((Ok(()), up)) => _ = timeout(HALF_CLOSED, up).await,
-                _ => {}
-            }
+            let (Ok(()), mut rest) = Either::factor_first(select(up, down).await) else { return };
+            while timeout(HALF_CLOSED, &mut rest).await.is_err() && has_moved.take() {}
         };
         let stalled = poll_fn(|cx| {
-            // `copy` takes the outbox's word, and does not flush again when that could not send.
-            let blocked = [&session.wire, &upstream]
-                .into_iter()
-                .filter(|wire| wire.blocked_since().is_some());
+            // What a round could not send is left to this task.
+            let blocked =
+                [client, &upstream].into_iter().filter(|wire| wire.blocked_since().is_some());
             blocked.for_each(|wire| _ = wire.poll_send(cx));
             session.poll_deadline(cx, session.stall_deadline())
         });
@@ -51,7 +52,13 @@ impl Tunnel {
     }
 }
 
-async fn pass(from: &Rc<Wire>, to: &Rc<Wire>) -> std::io::Result<()> {
-    tokio::io::copy(&mut WireIo(Rc::clone(from)), &mut WireIo(Rc::clone(to))).await?;
+async fn pass(from: &Rc<Wire>, to: &Rc<Wire>, has_moved: &Cell<bool>) -> io::Result<()> {
+    let (mut reader, mut writer, mut buffer) =
+        (WireIo(Rc::clone(from)), WireIo(Rc::clone(to)), vec![0; BUFFER_SIZE]);
+    while let size @ 1.. = reader.read(&mut buffer).await? {
+        writer.write_all(&buffer[..size]).await?;
+        writer.flush().await?;
+        has_moved.set(true);
+    }
     to.shut_down().await
 }

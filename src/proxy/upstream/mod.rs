@@ -26,6 +26,7 @@ use super::exchange::Exchange;
 use super::fault::Fault;
 use super::headers;
 use crate::config::{self, HostHeader, Scheme};
+use crate::pace::clock;
 
 /// A request that broke a connection may be what broke it, so it is sent at most this often.
 const MAX_SENDS: usize = 3;
@@ -93,7 +94,7 @@ pub(super) async fn forward(
             is_replayable,
             is_http2: http2.is_some(),
             is_retry: sends > 0,
-            now: exchange.decided,
+            now: if tried.is_empty() && sends == 0 { exchange.decided } else { clock::steady() },
         };
         headers::address(&mut request, host, &wishes, http2);
         let failed = match pool.send(request, &attempt).await {

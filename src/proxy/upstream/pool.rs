@@ -22,7 +22,8 @@ use super::upload::{Progress, Upload};
 use crate::config;
 use crate::limit::{MILLISECOND, Micros, SECOND};
 use crate::pace::{Alarm, clock};
-use crate::proxy::wire::{Outbox, Wire, WireIo};
+use crate::proxy::rounds::Rounds;
+use crate::proxy::wire::{Wire, WireIo};
 
 const MAX_IDLE: Micros = 60 * SECOND;
 /// Common servers close an idle connection after 2 or 5 s. A request that cannot be sent again
@@ -34,7 +35,7 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 
 pub(in crate::proxy) struct Pool {
     pub endpoint: Arc<Endpoint>,
-    outbox: Rc<Outbox>,
+    rounds: Rc<Rounds>,
     /// The most recently used is last.
     #[expect(clippy::vec_box, reason = "a link is large, and moves in and out for each request")]
     idle: RefCell<Vec<Box<Link>>>,
@@ -77,10 +78,10 @@ pub(super) struct Failed {
 type Sent = Result<Response<Incoming>, TrySendError<Request<Upload>>>;
 
 impl Pool {
-    pub fn new(endpoint: Arc<Endpoint>, outbox: Rc<Outbox>) -> Self {
+    pub fn new(endpoint: Arc<Endpoint>, rounds: Rc<Rounds>) -> Self {
         Self {
             endpoint,
-            outbox,
+            rounds,
             idle: RefCell::default(),
             multiplexed: RefCell::default(),
             opening: ().into(),
@@ -110,13 +111,13 @@ impl Pool {
         if !was_reused {
             started = clock::steady();
         }
-        link.wire.record_writes(attempt.is_replayable);
+        link.wire.record_write(attempt.is_replayable);
         let mut response = pin!(link.sender.try_send_request(request));
         let sent = poll_fn(|cx| {
             link.drive(cx, |cx, alarm| attempt.poll(response.as_mut().poll(cx), cx, alarm, started))
         });
         let response =
-            self.conclude(sent.await, || spare::parse(&link.wire.recorded_writes()), was_reused)?;
+            self.conclude(sent.await, || spare::parse(&link.wire.recorded_write()), was_reused)?;
         Ok(response.map(|body| Download::new(body, Some(link), None, in_flight, attempt)))
     }
 
@@ -138,7 +139,7 @@ impl Pool {
     async fn open_link(&self, attempt: &Attempt<'_>) -> Result<Box<Link>, Cause> {
         let transport =
             self.endpoint.connect(false, Duration::from_micros(attempt.settings.connect)).await?;
-        Link::new(Wire::new(transport, &self.outbox), self.endpoint.epoch())
+        Link::new(Wire::new(transport, &self.rounds), self.endpoint.epoch())
             .await
             .map_err(|_| Cause::Closed)
     }
@@ -206,7 +207,7 @@ impl Pool {
         if let Some(connection) = self.kept_multiplexed() {
             return Ok(connection);
         }
-        let wire = Wire::new(self.endpoint.connect(true, patience).await?, &self.outbox);
+        let wire = Wire::new(self.endpoint.connect(true, patience).await?, &self.rounds);
         let (sender, mut connection) = http2::Builder::new(LocalExecutor)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)

@@ -163,6 +163,9 @@ impl Body for Upload {
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if self.session.is_last() {
+            self.session.wake();
+        }
         if self.progress.awaited_since.take().is_some() {
             self.progress.moved_at.set(clock::steady());
         }

@@ -1,0 +1,106 @@
+//! Makes a worker's small reads and writes in rounds: read every socket that has something, run
+//! every task that is then ready, and send all that they wrote.
+//!
+//! That adds no delay when idle. Under load it keeps the kernel's code and the proxy's out of each
+//! other's way in the processor's caches, makes one system call of many HTTP/2 frames, and wakes
+//! each peer once for many messages. Together that is a seventh of a forwarded request's cost.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::mem::MaybeUninit;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Poll, Wake, Waker};
+
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::task::{spawn_local, unconstrained};
+
+use super::wire::{READ_AHEAD, Wire};
+
+const MAX_SPARE_BUFFERS: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Rounds {
+    wires: RefCell<Slab<Weak<Wire>>>,
+    readable: Arc<Mutex<Readable>>,
+    unsent: RefCell<Vec<Rc<Wire>>>,
+    sender: Cell<Option<Waker>>,
+    /// To gather writes in, so that a wire has a buffer only while it needs one.
+    pub spare_buffers: RefCell<Vec<Vec<u8>>>,
+}
+
+#[derive(Default)]
+struct Readable {
+    slots: Vec<usize>,
+    receiver: Option<Waker>,
+}
+
+/// What the runtime wakes when a wire's socket turns readable.
+struct Doorbell {
+    slot: usize,
+    readable: Arc<Mutex<Readable>>,
+}
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        let mut readable = self.readable.lock();
+        readable.slots.push(self.slot);
+        readable.receiver.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Rounds {
+    /// Starts on the current local runtime. Being woken puts each of its two tasks behind all
+    /// that are ready, and that alone makes the rounds.
+    pub fn spawn() -> Rc<Self> {
+        let rounds = Rc::<Self>::default();
+        spawn_local(unconstrained(Rc::clone(&rounds).receive()));
+        spawn_local(unconstrained(Rc::clone(&rounds).send()));
+        rounds
+    }
+
+    /// Gives a wire its slot, and the waker to read its socket with.
+    pub fn join(&self, wire: Weak<Wire>) -> (usize, Waker) {
+        let slot = self.wires.borrow_mut().insert(wire);
+        (slot, Arc::new(Doorbell { slot, readable: Arc::clone(&self.readable) }).into())
+    }
+
+    pub fn leave(&self, slot: usize) {
+        self.wires.borrow_mut().remove(slot);
+    }
+
+    /// Has the wire send in this round.
+    #[inline]
+    pub fn enqueue(&self, wire: Rc<Wire>) {
+        self.unsent.borrow_mut().push(wire);
+        self.sender.take().into_iter().for_each(Waker::wake);
+    }
+
+    async fn receive(self: Rc<Self>) {
+        let (mut slots, mut space) = (Vec::new(), [MaybeUninit::uninit(); READ_AHEAD]);
+        poll_fn(|cx| {
+            let next =
+                Readable { slots: std::mem::take(&mut slots), receiver: Some(cx.waker().clone()) };
+            slots = std::mem::replace(&mut *self.readable.lock(), next).slots;
+            for slot in slots.drain(..) {
+                let wire = self.wires.borrow().get(slot).and_then(Weak::upgrade);
+                wire.inspect(|wire| wire.take_turn_to_read(&mut space));
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    async fn send(self: Rc<Self>) {
+        let mut wires = Vec::new();
+        poll_fn(|cx| {
+            self.sender.set(Some(cx.waker().clone()));
+            std::mem::swap(&mut wires, &mut self.unsent.borrow_mut());
+            wires.drain(..).for_each(|wire| wire.take_turn_to_send());
+            self.spare_buffers.borrow_mut().truncate(MAX_SPARE_BUFFERS);
+            Poll::Pending
+        })
+        .await
+    }
+}
