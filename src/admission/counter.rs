@@ -222,9 +222,10 @@ impl Counter {
         self.adjust(self.seat(key), 0, now, |_, usage| *usage = Usage::fresh(0));
     }
 
-    /// Applies new numbers to existing keys, one shard at a time.
-    pub fn retune(&self, rules: &Arc<[Rule]>, now: Moment) {
-        self.each_shard().for_each(|(_, mut shard)| shard.retune(rules, now));
+    /// Applies new numbers to existing keys, one shard at a time. `moved` has each tier's new
+    /// index, or nothing if they stay.
+    pub fn retune(&self, rules: &Arc<[Rule]>, moved: &[u8], now: Moment) {
+        self.each_shard().for_each(|(_, mut shard)| shard.retune(rules, moved, now));
     }
 
     pub fn set_max_keys(&self, max_keys: usize) {
@@ -270,8 +271,8 @@ impl Counter {
     }
 
     /// What changed since the last call, for the state directory. The reserve is saved as the
-    /// counter after this one.
-    pub fn changes(&self, now: Moment, into: &mut Vec<Change>) {
+    /// counter after this one. `tiers` names each tier.
+    pub fn changes(&self, tiers: &[u64], now: Moment, into: &mut Vec<Change>) {
         for (seat, mut shard) in self.each_shard() {
             let Some(unsaved) = shard.unsaved.as_mut().map(std::mem::take) else { return };
             let id = self.saved_ids()[usize::from(seat.shard) / SHARDS];
@@ -279,7 +280,12 @@ impl Counter {
                 let saved = shard.table.find(key).map(|position| {
                     let (_, rule, usage) = shard.current(position, now);
                     let expires = now.wall.saturating_add(rule.room(usage, now).full);
-                    Saved { usage: usage.clone(), unit: rule.unit(), expires }
+                    Saved {
+                        usage: usage.clone(),
+                        tier: tiers[usize::from(usage.tier()).min(tiers.len() - 1)],
+                        unit: rule.unit(),
+                        expires,
+                    }
                 });
                 ((id, key), saved)
             }));
@@ -327,6 +333,9 @@ impl Visit<'_> {
             (None, false) => self.store(),
             (Some(position), true) if self.counter.is_keyed() => {
                 self.shard.table.remove(position);
+                if !self.shard.owed.is_empty() {
+                    self.shard.owed.remove(&self.seat.key);
+                }
                 self.counter.size(self.seat).fetch_sub(1, Relaxed);
             }
             _ => {}

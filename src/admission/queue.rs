@@ -73,7 +73,8 @@ impl Queue {
     /// Only the first in line may take what is free, and anyone with a better right than theirs.
     /// That lets a request which waited elsewhere pass, so stacked queues always make progress.
     pub fn lets_pass(&self, tier: u8, turn: Turn) -> bool {
-        self.first().is_none_or(|first| (tier, turn) <= (first.tier, first.turn))
+        self.first()
+            .is_none_or(|first| turn == first.turn || (tier, turn) < (first.tier, first.turn))
     }
 
     /// The place that a request would get.

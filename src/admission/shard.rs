@@ -104,13 +104,20 @@ impl Shard {
         before - self.table.len()
     }
 
-    /// Counts usage under the old rules up to `now`, and under `rules` from then on.
-    pub fn retune(&mut self, rules: &Arc<[Rule]>, now: Moment) {
-        if self.rules == *rules {
+    /// Counts usage under the old rules up to `now`, and under `rules` from then on. `moved` has
+    /// each tier's new index, or nothing if they stay.
+    pub fn retune(&mut self, rules: &Arc<[Rule]>, moved: &[u8], now: Moment) {
+        if self.rules == *rules && moved.is_empty() {
             return;
         }
         for position in 0..self.table.len() as u32 {
             let (key, old, usage) = self.current(position, now);
+            usage.set_tier(
+                moved
+                    .get(usize::from(usage.tier()))
+                    .or(moved.last())
+                    .map_or(usage.tier(), |new| *new),
+            );
             rule_of(rules, usage.tier()).adopt(usage, old.unit(), now);
             self.note_change(key);
         }

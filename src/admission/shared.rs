@@ -52,11 +52,15 @@ pub(crate) async fn attempt(
     };
     claims.iter_mut().for_each(Claim::clear);
     if !(Pass { turn, now, treat }).run(claims, true, &mut ticket) {
+        if claims
+            .iter()
+            .all(|claim| claim.blocker().is_none() || claim.limit.role == Role::Throttle)
+        {
+            Box::pin(vet(claims, lane)).await;
+        }
         return None;
     }
-    let asks = |claim: &Claim<'_>| claim.limit.shared && claim.refusal.is_none();
-    let asking = claims.iter().filter(|claim| asks(claim));
-    let entries: Entries = asking.map(|c| entry(c.limit, c.key, c.tier, c.cost)).collect();
+    let entries = entries_to_ask(claims);
     let answers = match is_up {
         _ if entries.is_empty() => Ok(smallvec![]),
         true => lane.ask(Action::Take, entries).await.map(|decision| decision.keep()),
@@ -82,6 +86,34 @@ pub(crate) async fn attempt(
         ticket.confirm();
         ticket
     })
+}
+
+fn asks(claim: &Claim<'_>) -> bool {
+    claim.limit.shared && claim.refusal.is_none()
+}
+
+fn entries_to_ask(claims: &[Claim<'_>]) -> Entries {
+    claims
+        .iter()
+        .filter(|claim| asks(claim))
+        .map(|c| entry(c.limit, c.key, c.tier, c.cost))
+        .collect()
+}
+
+/// Finds out, charging nothing, whether a request that only a throttle holds back would pass its
+/// shared limits. One that would not must not replace the throttle's waiter.
+async fn vet(claims: &mut [Claim<'_>], lane: &Lane) {
+    let entries = entries_to_ask(claims);
+    if entries.is_empty() {
+        return;
+    }
+    let Ok(decision) = lane.ask(Action::Peek, entries).await else { return };
+    for (claim, Answer { fit, room, .. }) in
+        claims.iter_mut().filter(|claim| asks(claim)).zip(decision.keep())
+    {
+        (claim.room, claim.refusal) =
+            (room, (fit != Fit::Now).then_some(Refusal { reason: Reason::Spent, fit }));
+    }
 }
 
 /// Decides the shared claims by `on_failure`.
@@ -153,6 +185,10 @@ impl Counter {
             }
             return;
         }
+        if !admitted && fit == Fit::Now {
+            // On a Cluster this counts a take that is being refunded.
+            return;
+        }
         let mut visit = self.visit(seat, tier);
         let (is_known, shard) = (visit.position.is_some(), &mut *visit.shard);
         let wait = match fit {
@@ -188,7 +224,13 @@ pub(crate) async fn write_back(limit: &Limit, lane: &Lane) {
         }
     }
     for entries in entries.chunks(u8::MAX.into()) {
-        let _ = lane.ask(Action::Charge, entries.into()).await;
+        if let Err(Outage { maybe_applied: false }) = lane.ask(Action::Charge, entries.into()).await
+        {
+            for Entry { key, amount, .. } in entries {
+                *limit.counter.lock(limit.counter.seat(*key)).owed.entry(*key).or_default() +=
+                    amount;
+            }
+        }
     }
 }
 

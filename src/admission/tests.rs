@@ -276,7 +276,7 @@ proptest! {
                 Step::End(_) => {}
                 Step::Retune(n, count) => {
                     counts[n] = count;
-                    limits[n].counter.retune(&Arc::from([Rule::Slots(count)]), Moment::at(world.now));
+                    limits[n].counter.retune(&Arc::from([Rule::Slots(count)]), &[], Moment::at(world.now));
                 }
                 Step::Pass(time) => world.pass(time),
             }
@@ -294,4 +294,35 @@ proptest! {
             prop_assert_eq!((load.used, load.waiting, load.keys), (0, 0, 0));
         }
     }
+}
+
+#[test]
+fn a_waiter_whose_tier_drops_still_goes_when_it_is_first() {
+    let limit = slots(1);
+    let mut world = World::new();
+    (0..2).for_each(|client| _ = world.arrive([claim(&limit, client)]));
+    world.requests[1].0[0].tier = 1;
+    assert_eq!(world.order(), [0, 1]);
+}
+
+#[test]
+fn a_late_refund_does_not_return_a_token_that_was_regained() {
+    let limit = Arc::new(Limit { settles: true, ..limit(bucket(1, 10 * SECOND), 0) });
+    let at = |seconds| Moment::at(START + seconds * SECOND);
+    let take = |seconds| take(&mut [claim(&limit, 0)], Turn::NEW, at(seconds));
+    let (mut slow, mut quick) = (take(0).unwrap(), take(10).unwrap());
+    slow.settle(0, 0, at(15));
+    assert!(take(15).is_none());
+    quick.settle(0, 0, at(15));
+    assert!(take(15).is_some());
+}
+
+#[test]
+fn a_charge_that_read_the_clock_before_its_window_opened_is_still_refunded() {
+    let rule = Rule::FixedWindow(FixedWindow { count: 2, period: HOUR });
+    let limit = Arc::new(Limit { settles: true, ..limit(rule, 0) });
+    let take = |at| take(&mut [claim(&limit, 0)], Turn::NEW, Moment::at(at));
+    take(START + 1).unwrap();
+    take(START).unwrap().settle(0, 0, Moment::at(START + 2));
+    assert!(take(START + 3).is_some());
 }

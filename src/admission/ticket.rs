@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::claim::{Claim, Limit, Role};
 use super::counter::Seat;
 use super::shared::entry;
-use crate::limit::{Fit, Micros, Moment};
+use crate::limit::{Fit, Micros, Moment, Rule};
 use crate::pace::clock;
 use crate::store::{Action, Entry, Lane};
 
@@ -36,6 +36,8 @@ struct Hold {
     seat: Seat,
     amount: u64,
     charged: Moment,
+    /// When all that the key had used by then, this charge included, has run out.
+    runs_out: Micros,
     ledger: Ledger,
     tier: u8,
     tag: u8,
@@ -49,7 +51,11 @@ impl Hold {
     /// Changes the charge to `actual`.
     fn settle(&self, actual: u64, lane: Option<&Lane>, now: Moment) {
         let Self { limit, seat, amount, tier, .. } = self;
-        let (is_refund, change) = (actual < *amount, actual.abs_diff(*amount));
+        let (is_refund, mut change) = (actual < *amount, actual.abs_diff(*amount));
+        if let (true, Rule::TokenBucket(bucket)) = (is_refund, limit.rule(*tier)) {
+            // What the bucket has regained by itself is not given back a second time.
+            change = change.min(bucket.regains_in(self.runs_out.saturating_sub(now.steady)));
+        }
         let is_slot = limit.role == Role::Slots;
         if change == 0 {
             return;
@@ -58,9 +64,10 @@ impl Hold {
             let mut shard = limit.counter.lock(*seat);
             shard.spent.remove(&seat.key);
             let is_owed = self.ledger == Ledger::Owed && shard.owed.contains_key(&seat.key);
-            if !is_slot && (is_owed || !lane.fleet.is_up()) {
-                let owed = shard.owed.entry(seat.key).or_default();
-                *owed = if is_refund { owed.saturating_sub(change) } else { *owed + change };
+            if is_owed && is_refund {
+                shard.owed.entry(seat.key).and_modify(|owed| *owed = owed.saturating_sub(change));
+            } else if !is_refund && !lane.fleet.is_up() {
+                *shard.owed.entry(seat.key).or_default() += change;
             } else if is_slot || self.ledger != Ledger::Local || !is_refund {
                 let charged = if let Ledger::Store(at) = self.ledger { at } else { Micros::MAX };
                 let action = if is_refund { Action::Refund } else { Action::Charge };
@@ -76,14 +83,20 @@ impl Hold {
 
 impl Ticket {
     #[inline]
-    pub(super) fn hold(&mut self, claim: &Claim<'_>, ledger: Ledger, charged: Moment) {
+    pub(super) fn hold(&mut self, claim: &Claim<'_>, ledger: Ledger, mut charged: Moment) {
         if self.provisional || Hold::outlasts_admission(claim.limit) {
             let Claim { seat, tier, tag, cost: amount, .. } = *claim;
+            let runs_out = charged.steady.saturating_add(claim.room.full);
+            if let Rule::FixedWindow(window) = claim.limit.rule(tier) {
+                // Another worker may have opened the window since this one read the clock.
+                charged.steady = charged.steady.max(runs_out.saturating_sub(window.period));
+            }
             self.holds.push(Hold {
                 limit: Arc::clone(claim.limit),
                 seat,
                 amount,
                 charged,
+                runs_out,
                 ledger,
                 tier,
                 tag,

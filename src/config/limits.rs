@@ -73,7 +73,7 @@ pub(super) fn limit(
 
 /// An option that would do nothing is a mistake, not something to pass over.
 fn check_options(raw: &file::Limit, kind: Kind, at: &KeyPath) -> Result<(), Problem> {
-    let is_auto = matches!(kind, Kind::AutoConcurrency { .. });
+    let is_auto = kind.is_auto();
     let is_bucket =
         kind == Kind::Rate && raw.algorithm.unwrap_or_default() == Algorithm::TokenBucket;
     let can_wait = !matches!(kind, Kind::Throttle | Kind::Bandwidth);

@@ -211,6 +211,10 @@ impl Kind {
         matches!(self, Self::Concurrency | Self::AutoConcurrency { .. })
     }
 
+    pub fn is_auto(self) -> bool {
+        matches!(self, Self::AutoConcurrency { .. })
+    }
+
     /// Whether a request's cost is taken from an allowance.
     pub fn has_cost(self) -> bool {
         matches!(self, Self::Rate | Self::Quota)

@@ -54,9 +54,9 @@ impl<'de, T: Shape> Visitor<'de> for ShapeVisitor<T> {
     scalars_as_text!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_str(&str));
 
     /// The text that a fraction was typed as is lost, so it cannot stand for a key or a secret.
-    fn visit_f64<E: de::Error>(self, value: f64) -> Result<T, E> {
+    fn visit_f64<E: de::Error>(self, _: f64) -> Result<T, E> {
         Err(E::invalid_type(
-            de::Unexpected::Other(&format!("fraction, {value:?}")),
+            de::Unexpected::Other("fraction"),
             &format!("{} (text that looks like a number needs quotes)", T::EXPECTED).as_str(),
         ))
     }

@@ -162,6 +162,7 @@ fn errors_never_repeat_a_secret() {
     for section in [
         "store: 'redis://:s3cret@a:port'\nkey_secret: k",
         "jwt: s3cret",
+        "key_secret: 12345678901234567890123456789",
         "admin: s3cret",
         "admin: { token: [s3cret] }",
         "tiers: { by: bearer, order: [a], members: s3cret }",
@@ -169,7 +170,7 @@ fn errors_never_repeat_a_secret() {
         "handlers: { h: { upstream: 'http://user:s3cret@a' } }",
     ] {
         let error = load(&format!("{section}\n{SERVICE}")).err().unwrap();
-        assert!(!error.contains("s3cret"), "{error}");
+        assert!(!error.contains("s3cret") && !error.contains("12345"), "{error}");
     }
 }
 

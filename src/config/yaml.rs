@@ -193,7 +193,7 @@ impl<'de> Visitor<'de> for Budget<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a plain value; put quotes around a long number or text that starts with `!`")
+        f.write_str("a plain value; put quotes around text that starts with `!`")
     }
 
     spend_on_scalars!(
@@ -204,6 +204,11 @@ impl<'de> Visitor<'de> for Budget<'_> {
         visit_unit(),
         visit_none()
     );
+
+    /// Serde's own message would repeat the number, which is most likely a secret.
+    fn visit_u128<E: de::Error>(self, _: u128) -> Result<(), E> {
+        Err(E::custom("put quotes around so long a number"))
+    }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
         self.spend(text.len())

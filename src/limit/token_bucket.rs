@@ -35,6 +35,11 @@ impl TokenBucket {
         Self::new(self.step, self.unit.saturating_mul(parts), self.burst.div_ceil(parts))
     }
 
+    /// The tokens that come within `span`, rounded up.
+    pub fn regains_in(&self, span: Micros) -> u64 {
+        span.saturating_mul(self.step).div_ceil(self.unit)
+    }
+
     fn fractions(&self, tokens: u64) -> u64 {
         tokens.saturating_mul(self.unit)
     }

@@ -52,7 +52,7 @@ impl Fingerprinter {
     }
 }
 
-/// Names a counter the same way in every process, whatever its secret.
-pub(super) fn counter_id(identity: &str) -> u64 {
+/// Stands for a name the same way in every process, whatever its secret.
+pub(super) fn stable_id(identity: &str) -> u64 {
     SipHasher13::new().hash(identity.as_bytes())
 }

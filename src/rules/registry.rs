@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Fingerprinter;
-use super::fingerprint::counter_id;
+use super::fingerprint::stable_id;
 use crate::admission::{self, Counter, Role};
 use crate::config::{self, Kind, Place};
 use crate::limit::{Adaptive, Micros, Moment, Rule};
@@ -31,7 +31,9 @@ pub(crate) struct Registry {
 pub(crate) struct Kept {
     pub limit: Arc<admission::Limit>,
     pub stats: Arc<LimitStats>,
-    pub adaptive: Option<Arc<Mutex<Adaptive>>>,
+    /// Stands for the name of each tier that the counter knows by index.
+    pub tiers: Arc<[u64]>,
+    adaptive: Arc<Mutex<Option<Adaptive>>>,
 }
 
 impl Registry {
@@ -51,7 +53,12 @@ impl Registry {
 
     /// Makes the counter for a limit that has none, with what was saved for it. This changes
     /// nothing that is in use.
-    pub(super) fn prepare(&mut self, limit: &config::Limit, now: Moment) -> Result<(), StateError> {
+    pub(super) fn prepare(
+        &mut self,
+        limit: &config::Limit,
+        tiers: &Arc<[u64]>,
+        now: Moment,
+    ) -> Result<(), StateError> {
         if self.knows(limit) {
             return Ok(());
         }
@@ -60,22 +67,38 @@ impl Registry {
             !limit.shared && matches!(limit.kind, Kind::Rate | Kind::Quota | Kind::Throttle);
         let state = self.state.as_ref().filter(|_| lasts);
         let max_keys = (!limit.key.is_empty()).then_some(limit.max_keys);
-        let counter = Counter::new(counter_id(&identity), &rules, max_keys, state.is_some());
+        let counter = Counter::new(stable_id(&identity), &rules, max_keys, state.is_some());
         for (state, id) in
             state.into_iter().flat_map(|state| counter.saved_ids().map(|id| (state, id)))
         {
-            state.load(id, |key, saved| counter.restore(id, key, saved, now))?;
+            state.load(id, |key, mut saved| {
+                saved.usage.set_tier(index_of(saved.tier, tiers));
+                counter.restore(id, key, saved, now);
+            })?;
         }
         let limit = Arc::new(admission::Limit {
             since: now.steady,
             ..admission::Limit::new(Arc::new(counter), rules)
         });
-        self.counters.insert(identity, Kept { limit, stats: Arc::default(), adaptive: None });
+        self.counters.insert(
+            identity,
+            Kept {
+                limit,
+                stats: Arc::default(),
+                tiers: Arc::clone(tiers),
+                adaptive: Arc::default(),
+            },
+        );
         Ok(())
     }
 
     /// Puts a prepared limit's numbers and options into effect.
-    pub(super) fn retune(&mut self, limit: &config::Limit, now: Moment) -> Option<Kept> {
+    pub(super) fn retune(
+        &mut self,
+        limit: &config::Limit,
+        tiers: &Arc<[u64]>,
+        now: Moment,
+    ) -> Option<Kept> {
         let kept = self.counters.get_mut(&limit.identity())?;
         let rules = rules(limit);
         kept.limit = Arc::new(admission::Limit {
@@ -94,19 +117,19 @@ impl Registry {
             shared: limit.shared,
             settles: limit.settles(),
         });
-        kept.adaptive = match limit.kind {
+        let mut adaptive = kept.adaptive.lock();
+        match limit.kind {
             Kind::AutoConcurrency { min, max } => {
-                let adaptive = kept
-                    .adaptive
-                    .take()
-                    .unwrap_or_else(|| Arc::new(Adaptive::new(min, max).into()));
-                adaptive.lock().set_bounds(min, max);
-                Some(adaptive)
+                adaptive.get_or_insert_with(|| Adaptive::new(min, max)).set_bounds(min, max)
             }
-            _ => None,
-        };
+            _ => *adaptive = None,
+        }
+        drop(adaptive);
+        let old = std::mem::replace(&mut kept.tiers, Arc::clone(tiers));
+        let moved =
+            Vec::from_iter(old.iter().filter(|_| old != *tiers).map(|&tier| index_of(tier, tiers)));
         kept.limit.counter.set_max_keys(limit.max_keys);
-        kept.enforce(self.fleet.as_deref(), now);
+        kept.enforce_moving(&moved, self.fleet.as_deref(), now);
         Some(kept.clone())
     }
 
@@ -133,30 +156,39 @@ impl Kept {
     /// Gives the counter the numbers that this process enforces: those of the file, its share of
     /// them, or what `auto` has found.
     pub fn enforce(&self, fleet: Option<&Fleet>, now: Moment) {
-        let adaptive = self.adaptive.as_ref().map(|adaptive| adaptive.lock());
-        let rules = match (&adaptive, fleet.filter(|_| self.limit.shared)) {
+        self.enforce_moving(&[], fleet, now);
+    }
+
+    fn enforce_moving(&self, moved_tiers: &[u8], fleet: Option<&Fleet>, now: Moment) {
+        let adaptive = self.adaptive.lock();
+        let rules = match (&*adaptive, fleet.filter(|_| self.limit.shared)) {
             (Some(adaptive), _) => Arc::from([Rule::Slots(adaptive.limit())]),
             (None, Some(fleet)) => {
                 self.limit.rules.iter().map(|rule| rule.share(fleet.replicas())).collect()
             }
             (None, None) => Arc::clone(&self.limit.rules),
         };
-        self.limit.counter.retune(&rules, now);
+        self.limit.counter.retune(&rules, moved_tiers, now);
     }
 
     /// What `concurrency: auto` has found.
     pub fn found_value(&self) -> Option<u64> {
-        self.adaptive.as_ref().map(|adaptive| adaptive.lock().limit())
+        self.adaptive.lock().as_ref().map(Adaptive::limit)
     }
 
     /// Tells `concurrency: auto` how long the upstream took to answer a request of `method`.
     pub fn observe(&self, method: u64, latency: Micros, now: Moment) {
-        let Some(adaptive) = &self.adaptive else { return };
-        let in_flight = self.limit.counter.load(1, now).used;
-        if adaptive.lock().observe(method, latency, in_flight, now.steady) {
-            self.enforce(None, now);
+        // A reload may have made it a fixed number since the request began.
+        let Some(adaptive) = &mut *self.adaptive.lock() else { return };
+        if adaptive.observe(method, latency, self.limit.counter.load(1, now).used, now.steady) {
+            self.limit.counter.retune(&Arc::from([Rule::Slots(adaptive.limit())]), &[], now);
         }
     }
+}
+
+/// A tier that is gone becomes the last, which is everyone else's.
+fn index_of(tier: u64, tiers: &[u64]) -> u8 {
+    tiers.iter().position(|&other| other == tier).unwrap_or(tiers.len() - 1) as u8
 }
 
 /// A rule for each tier. One that is `off` makes no claims, and borrows another's rule so that

@@ -78,7 +78,9 @@ impl Rules {
         registry: &mut Registry,
         now: Moment,
     ) -> Result<Self, StateError> {
-        config.limits.iter().try_for_each(|limit| registry.prepare(limit, now))?;
+        let tier_ids =
+            config.tier_names().iter().map(|name| fingerprint::stable_id(name)).collect();
+        config.limits.iter().try_for_each(|limit| registry.prepare(limit, &tier_ids, now))?;
         let fingerprinter = registry.fingerprinter;
         let (mut sources, mut indices) = (Vec::new(), HashMap::new());
         for source in config.sources() {
@@ -99,7 +101,7 @@ impl Rules {
             let is_few =
                 |source: &Source| matches!(source, Source::Service | Source::Method | Source::Tier);
             Some(CompiledLimit {
-                kept: registry.retune(spec, now)?,
+                kept: registry.retune(spec, &tier_ids, now)?,
                 key: index(&spec.key),
                 fair_by: index(&spec.fair_by),
                 when: tests(&spec.when),
@@ -212,11 +214,10 @@ impl Target {
         Self {
             service,
             method,
-            id: fingerprint::counter_id(&place.to_string()),
+            id: fingerprint::stable_id(&place.to_string()),
             bindings,
             has_shared: own().any(|limit| limit.spec.shared),
-            watches_response: own()
-                .any(|limit| limit.spec.settles() || limit.kept.adaptive.is_some()),
+            watches_response: own().any(|limit| limit.spec.settles() || limit.spec.kind.is_auto()),
             stats: Arc::clone(registry.methods.entry(place.clone()).or_default()),
             events: events.map(|settings| registry.events(&place.service, settings)),
             place,

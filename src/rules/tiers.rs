@@ -14,7 +14,7 @@ pub(super) struct Tiers {
     pub by: usize,
     /// Everyone else's.
     pub last: u8,
-    /// Whether clients are listed, and not just named by the source.
+    /// Whether clients are listed one by one, and not by a range or by a name that they carry.
     pub has_members: bool,
     by_fingerprint: HashMap<u64, u8>,
     by_network: HashMap<IpNet, u8>,
@@ -36,12 +36,13 @@ impl Tiers {
                     .insert(fingerprinter.value(&normal_value(&tiers.by, value)), tier),
             };
         }
+        let is_one_key = |network: &IpNet| network.prefix_len() >= network.max_prefix_len().min(64);
         let lengths =
             std::collections::BTreeSet::from_iter(by_network.keys().map(IpNet::prefix_len));
         Self {
             by,
             last: tiers.order.len() as u8 - 1,
-            has_members: tiers.members.is_some(),
+            has_members: tiers.members.is_some() && by_network.keys().all(is_one_key),
             by_fingerprint,
             by_network,
             prefix_lengths: lengths.into_iter().rev().collect(),

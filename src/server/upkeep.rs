@@ -161,7 +161,7 @@ async fn save(loader: Arc<Loader>, saver: AutoBundler<Vec<Change>>) {
     let mut changes = Vec::new();
     counters(&loader)
         .iter()
-        .for_each(|kept| kept.limit.counter.changes(clock::now(), &mut changes));
+        .for_each(|kept| kept.limit.counter.changes(&kept.tiers, clock::now(), &mut changes));
     // This never waits, so stopping the chore cannot lose what it has taken.
     let _ = saver.try_add(changes);
 }

@@ -3,7 +3,7 @@
 --
 -- KEYS[1] holds the sender's last reply, so that a bundle sent twice is applied once.
 local pack, unpack_at, floor, ceil, min, max = struct.pack, struct.unpack, math.floor, math.ceil, math.min, math.max
-local TAKE, CHARGE, REFUND, RESET = 0, 1, 2, 4
+local TAKE, CHARGE, REFUND, PEEK, RESET = 0, 1, 2, 3, 4
 local ON_RELEASE, NEVER = -1, -2
 local LEASE, SLICES = 8000000, 50
 
@@ -228,7 +228,7 @@ for _ = 1, job_count do
     rule = rules[rule]
     if action == RESET then stored[key], loaded_by[key] = false, nil end
     local state, wait = state_of(key, rule, extra), 0
-    if action == TAKE then
+    if action == TAKE or action == PEEK then
       wait = max(amount, 1) > rule.capacity and NEVER or rule.algorithm.wait(state, rule, amount)
       granted = granted and (wait == 0 or dry_run == 1)
     elseif action == REFUND then

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
 use redis::{RedisResult, Script};
 
@@ -39,9 +41,17 @@ pub(crate) struct Fleet {
     control: Mutex<Option<Link>>,
 }
 
-/// A connection, with the generation that it was made in.
-#[derive(Clone)]
-pub(super) struct Link(pub u64, pub Connection);
+type Connecting = Shared<BoxFuture<'static, RedisResult<Connection>>>;
+
+/// A connection, with the generation that it was begun in.
+pub(super) struct Link(u64, Connecting);
+
+async fn within<T>(
+    patience: Duration,
+    work: impl Future<Output = RedisResult<T>>,
+) -> RedisResult<T> {
+    tokio::time::timeout(patience, work).await.map_err(std::io::Error::from)?
+}
 
 /// An identity that fits a Lua number.
 pub(super) fn random_id() -> u64 {
@@ -97,25 +107,39 @@ impl Fleet {
 
     /// Opens the breaker.
     pub(super) fn fail(&self, cause: impl Display) {
-        self.generation.fetch_add(1, Relaxed);
         if self.up.swap(false, Relaxed) {
             let policy = format!("{:?}", self.settings.on_failure).to_lowercase();
             tracing::error!("the store is down, so `on_failure: {policy}` applies: {cause}");
         }
     }
 
-    /// The connection in `slot`, made anew if there is none or it is out of date.
-    pub(super) async fn connect(&self, slot: &mut Option<Link>) -> RedisResult<Connection> {
+    /// Has every connection made anew: when one has gone quiet, the others may well have too.
+    pub(super) fn condemn_connections(&self) {
+        self.generation.fetch_add(1, Relaxed);
+    }
+
+    /// The connection in `slot`, begun anew if there is none, or it failed, or it is out of date.
+    ///
+    /// Connecting goes on whoever waits for it, since it may take longer than a decision may.
+    pub(super) fn connect(&self, slot: &mut Option<Link>) -> Connecting {
         let generation = self.generation.load(Relaxed);
-        if let Some(Link(made_in, connection)) = slot
-            && *made_in == generation
-        {
-            return Ok(connection.clone());
-        }
-        *slot = None;
-        let master = self.master.lock().clone();
-        let connection = Connection::open(&self.settings, master.as_ref()).await?;
-        Ok(slot.insert(Link(generation, connection)).1.clone())
+        slot.take_if(|Link(begun_in, connecting)| {
+            *begun_in != generation || connecting.peek().is_some_and(Result::is_err)
+        });
+        let link = slot.get_or_insert_with(|| {
+            let (settings, master, patience) =
+                (self.settings.clone(), self.master.lock().clone(), self.patience());
+            let open =
+                async move { within(patience, Connection::open(&settings, master.as_ref())).await };
+            let connecting = open.boxed().shared();
+            tokio::spawn(connecting.clone());
+            Link(generation, connecting)
+        });
+        link.1.clone()
+    }
+
+    fn patience(&self) -> Duration {
+        Duration::from_micros(PATIENCE.max(self.settings.timeout))
     }
 
     /// Runs `work` on the connection for all that is not a decision, in bounded time.
@@ -123,13 +147,9 @@ impl Fleet {
     where
         F: Future<Output = RedisResult<T>>,
     {
-        let mut link = self.control.lock().clone();
-        let patience = Duration::from_micros(PATIENCE.max(self.settings.timeout));
-        let attempt = async { work(self.connect(&mut link).await?).await };
-        let result = tokio::time::timeout(patience, attempt).await;
-        let result = result.unwrap_or_else(|elapsed| Err(std::io::Error::from(elapsed).into()));
-        *self.control.lock() = link.filter(|_| result.is_ok());
-        result
+        let connecting = self.connect(&mut self.control.lock());
+        let result = within(self.patience(), async { work(connecting.await?).await }).await;
+        result.inspect_err(|_| *self.control.lock() = None)
     }
 
     /// Signs in, follows a failover, and closes the breaker if the store answers again.
@@ -138,7 +158,7 @@ impl Fleet {
             match connection::find_master(&self.settings, name).await {
                 Ok(master) => {
                     if self.master.lock().replace(master.clone()) != Some(master) {
-                        self.generation.fetch_add(1, Relaxed);
+                        self.condemn_connections();
                     }
                 }
                 Err(cause) if self.master.lock().is_none() => return self.fail(cause),
@@ -154,7 +174,10 @@ impl Fleet {
         }
         let (replicas, strangers, store_now) = match signed {
             Ok(seen) => seen,
-            Err(cause) => return self.fail(cause),
+            Err(cause) => {
+                self.condemn_connections();
+                return self.fail(cause);
+            }
         };
         self.clock_offset.store(store_now - clock::steady() as i64, Relaxed);
         // After an outage the others need a moment to sign in again.

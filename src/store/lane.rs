@@ -146,6 +146,10 @@ impl Courier {
             }
         }
         self.send(batch).await;
+        if renew && self.fleet.is_up() {
+            // So that the next request need not wait for it.
+            drop(self.fleet.connect(&mut self.link));
+        }
         let held = Vec::from_iter(renew.then(|| self.held.values().cloned()).into_iter().flatten());
         for held in held.chunks(MAX_ENTRIES) {
             let peek = |entries: &[Entry]| Job {
@@ -170,7 +174,12 @@ impl Courier {
             match tokio::time::timeout_at(clock::instant(deadline), exchange).await {
                 Ok(Ok(answered)) => delivered = Some(answered),
                 Ok(Err(cause)) => self.fleet.fail(cause),
-                Err(_) => self.fleet.fail("it did not answer within the timeout"),
+                Err(_) => {
+                    if outage.maybe_applied {
+                        self.fleet.condemn_connections();
+                    }
+                    self.fleet.fail("it did not answer within the timeout");
+                }
             }
         }
         let mut places = delivered.iter().flat_map(|(plan, answers): &(Plan, Vec<Vec<Answer>>)| {

@@ -24,6 +24,8 @@ const CACHE_BYTES: usize = 32 << 20;
 #[derive(Clone, Debug)]
 pub(crate) struct Saved {
     pub usage: Usage,
+    /// Stands for the name of its tier, whose index may differ by the time it is read.
+    pub tier: u64,
     /// What `usage` counts a token as.
     pub unit: u64,
     /// The time of day from which the key is as good as fresh.
@@ -201,14 +203,15 @@ fn read_secret(database: &Database) -> Result<Vec<u8>, Cause> {
 }
 
 impl Saved {
-    /// Little-endian: `expires:u64 unit:u64 tier:u8 is_log:u8`, then `at:u64 used:u64` for the
+    /// Little-endian: `expires:u64 unit:u64 tier:u64 is_log:u8`, then `at:u64 used:u64` for the
     /// tally or for each mark.
     fn encode(&self) -> Vec<u8> {
         let (marks, tally) = (self.usage.marks(), self.usage.tally());
-        let mut bytes = Vec::with_capacity(34);
+        let mut bytes = Vec::with_capacity(41);
         bytes.put_u64_le(self.expires);
         bytes.put_u64_le(self.unit);
-        bytes.put_slice(&[self.usage.tier(), u8::from(!marks.is_empty())]);
+        bytes.put_u64_le(self.tier);
+        bytes.put_u8((!marks.is_empty()).into());
         for Tally { at, used } in marks.iter().chain(marks.is_empty().then_some(&tally)) {
             bytes.put_u64_le(*at);
             bytes.put_u64_le(*used);
@@ -218,14 +221,14 @@ impl Saved {
 
     fn decode(mut bytes: &[u8]) -> Option<Self> {
         let (expires, unit) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u64_le().ok()?);
-        let (tier, is_log) = (bytes.try_get_u8().ok()?, bytes.try_get_u8().ok()? == 1);
+        let (tier, is_log) = (bytes.try_get_u64_le().ok()?, bytes.try_get_u8().ok()? == 1);
         let mut tallies =
             bytes.chunks_exact(16).map(|mut b| Tally { at: b.get_u64_le(), used: b.get_u64_le() });
         let usage = if is_log {
-            Usage::from_marks(tier, tallies.collect())
+            Usage::from_marks(0, tallies.collect())
         } else {
-            Usage::from_tally(tier, tallies.next()?)
+            Usage::from_tally(0, tallies.next()?)
         };
-        Some(Self { usage, unit, expires })
+        Some(Self { usage, tier, unit, expires })
     }
 }

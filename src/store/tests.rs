@@ -139,7 +139,7 @@ fn the_script_and_the_rules_in_memory_agree() {
                     (Action::Peek, 0)
                 }
             };
-            if action == Action::Take {
+            if matches!(action, Action::Take | Action::Peek) {
                 fit = rule.fit(&usage, amount, 0, now);
             }
             if matches!(action, Action::Take | Action::Charge) && fit == Fit::Now && amount > 0 {

@@ -30,7 +30,7 @@ pub(crate) enum Action {
     /// Charges whether or not they fit.
     Charge = 1,
     Refund = 2,
-    /// Reads, and renews the lease on slots.
+    /// Tells whether they would fit, and renews the lease on slots.
     Peek = 3,
     Reset = 4,
 }

@@ -204,3 +204,18 @@ async fn a_password_and_tls_are_used_and_never_shown() {
         assert!(!refused.log().contains("s3cret"));
     }
 }
+
+#[tokio::test]
+async fn a_request_that_the_store_would_refuse_does_not_replace_a_throttles_waiter() {
+    let redis = Redis::start("").await;
+    let yaml = "limits: { calm: { throttle: 1h, when: { path: /t } }, a: { key: header.x-api-key, rate: 2/day } }";
+    let ([a, b], _upstream) = replicas(&url(&redis), yaml).await;
+    assert_eq!(
+        (b.call("/").key("spent").passes(2).await, a.call("/t").key("k").status().await),
+        (2, 200)
+    );
+    let _waiter = a.call("/t").key("k").spawn();
+    a.until_metric("waiting", 1).await;
+    assert_eq!(a.call("/t").key("spent").status().await, 429);
+    assert_eq!(a.metric(r#"limited_total reason="replaced""#).await, 0);
+}

@@ -143,6 +143,8 @@ async fn what_servers_would_read_in_different_ways_gets_400() {
         "GET / HTTP/1.1\r\nhost: a\r\nhost: b",
         "GET / HTTP/1.1\r\nhost: a@b",
         "GET / HTTP/1.1\r\nhost:",
+        "GET / HTTP/1.1\r\nhost: a:b:c",
+        "GET / HTTP/1.1\r\nhost: [a]:1",
         "GET /x/../a/b HTTP/1.1\r\nhost: a",
         "GET /a%2Fb HTTP/1.1\r\nhost: a",
         "CONNECT localhost:1 HTTP/1.1\r\nhost: a",
@@ -197,4 +199,26 @@ async fn a_gibibyte_each_way_takes_little_memory() {
     }
     let growth = proxy.memory("VmHWM") - before;
     assert!(growth < 16 << 20, "{growth}");
+}
+
+#[tokio::test]
+async fn a_slow_reader_gets_every_byte_whatever_the_size() {
+    let (proxy, _upstream) = start("timeouts: { idle: 1h }").await;
+    let read = async |size: usize| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_recv_buffer_size(16 << 10).unwrap();
+        let mut client = Raw(socket.connect(proxy.address()).await.unwrap());
+        client.send(format!("GET /?bytes={size} HTTP/1.1\r\nhost: a\r\n\r\n")).await;
+        tokio::time::sleep(std::time::Duration::from_millis(600)).await;
+        let (mut piece, mut got, mut tail) = (vec![0; 64 << 10], 0, Vec::new());
+        while !tail.ends_with(b"\r\n0\r\n\r\n") {
+            let read =
+                tokio::time::timeout(PATIENCE, client.0.read(&mut piece)).await.unwrap().unwrap();
+            assert!(read > 0);
+            got += read;
+            tail = [&tail[tail.len().saturating_sub(8)..], &piece[..read]].concat();
+        }
+        assert!(got > size);
+    };
+    futures_util::future::join_all((0..40).map(|n| read(100_000 + n * 101_003))).await;
 }

@@ -141,3 +141,16 @@ async fn auto_finds_the_upstreams_capacity() {
     let found = proxy.metric("limit_value").await as usize;
     assert!((WORKERS / 2..3 * WORKERS).contains(&found), "{found}");
 }
+
+#[tokio::test]
+async fn requests_from_before_a_fixed_number_do_not_bring_auto_back() {
+    let (proxy, upstream) = start("limits: { a: { concurrency: auto, min: 50 } }").await;
+    let held = [(); 40].map(|()| proxy.call("/?hold").spawn());
+    upstream.until_hits(40).await;
+    proxy.reload("limits: { a: { concurrency: 0 } }").await;
+    upstream.release(39);
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    upstream.release(1);
+    join_all(held).await;
+    assert_eq!(proxy.call("/").status().await, 503);
+}

@@ -148,3 +148,22 @@ async fn keys_from_a_file_or_a_url_follow_a_rotation() {
         assert_eq!(status(&old).await, 400);
     }
 }
+
+#[tokio::test]
+async fn a_new_tier_at_the_top_forgives_nobody_by_reload_or_by_restart() {
+    let old = "state_dir: state\nlimits: { a: { key: header.x-api-key, rate: 2/day } }";
+    let tiers = "\ntiers: { by: header.x-api-key, order: [pro, free], members: { pro: [other] } }";
+    let new = old.replace("2/day", "{ pro: 1000000/s, free: 2/day }") + tiers;
+    for restarts in [false, true] {
+        let (mut proxy, _upstream) = start(old).await;
+        assert_eq!(proxy.call("/").key("k").passes(3).await, 2);
+        if restarts {
+            proxy.stop("TERM").await;
+            proxy.save(&new);
+            proxy.launch().await;
+        } else {
+            proxy.reload(&new).await;
+        }
+        assert_eq!(proxy.call("/").key("k").status().await, 429);
+    }
+}

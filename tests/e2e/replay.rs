@@ -153,3 +153,18 @@ async fn against_tells_what_a_change_would_do_differently() {
     );
     assert_eq!(against["top_newly_admitted"][0]["client"], "192.0.2.2");
 }
+
+#[tokio::test]
+async fn a_change_of_tier_members_shows() {
+    let yaml = |member: &str| {
+        format!(
+            "access_log: log\nkey_secret: k\ntiers: {{ by: bearer, order: [pro, free], members: {{ pro: [{member}] }} }}\n\
+            limits: {{ a: {{ key: bearer, rate: {{ pro: 9/h, free: 1/h }} }} }}"
+        )
+    };
+    let (mut proxy, _upstream) = start(&yaml("k")).await;
+    assert_eq!(proxy.call("/").header("authorization", "Bearer k").passes(5).await, 5);
+    proxy.stop("TERM").await;
+    proxy.save(&yaml("other"));
+    assert_eq!(replay(&proxy, "log", &[]).await["refused"], 4);
+}

@@ -76,3 +76,14 @@ async fn a_throttle_sends_the_first_and_the_last_of_each_key() {
     assert!(started.elapsed() >= Duration::from_secs(2));
     assert_eq!(upstream.targets(), ["/a/1", "/b/1", "/a/5"]);
 }
+
+#[tokio::test]
+async fn a_waiter_whose_service_is_removed_gets_404() {
+    let (proxy, _upstream) =
+        start("limits: { a: { key: header.x-api-key, concurrency: 1, wait: 25s } }").await;
+    let _held = proxy.call("/?drip").key("k").open().await;
+    let waiter = proxy.call("/").key("k").spawn();
+    proxy.until_metric("waiting", 1).await;
+    proxy.reload("services: { other: { prefix: /other, upstream: UPSTREAM } }").await;
+    assert_eq!(waiter.await.unwrap().status, 404);
+}

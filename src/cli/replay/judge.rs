@@ -53,17 +53,13 @@ pub(super) fn claims<'r>(
         wall: line.arrived,
     };
     let mut reader = Reader::new(rules, &found, &facts);
+    let mut logged_tier = None;
     if let Detail::Own { keys, tier, .. } = &line.detail {
         let index = |name: &str| rules.sources.iter().position(|source| source.1 == name);
         reader.seen.extend(
             keys.iter().filter_map(|(name, key)| Some((index(name)?, key.map(|key| key.0)))),
         );
-        let logged = rules
-            .config
-            .tiers
-            .iter()
-            .find_map(|tiers| tiers.order.iter().position(|name| name == tier));
-        reader.tier = logged.map(|tier| (tier as u8, false));
+        logged_tier = rules.config.tier_names().iter().position(|name| name == tier);
     }
     let (target, mut claims) = (&rules.targets[found.target], Claims::new());
     let logged = reader.seen.clone();
@@ -79,11 +75,12 @@ pub(super) fn claims<'r>(
             || rules.config.key_secret.is_some()
             || matches!(line.detail, Detail::Combined { .. })
     };
-    let knows_tier = reader.tier.is_some()
-        || rules.config.tiers.iter().all(|tiers| {
-            can_compare(&tiers.by)
-                && rules.sources.iter().position(|source| source.0 == tiers.by).is_some_and(has)
-        });
+    let can_look_tier_up = rules.config.tiers.iter().all(|tiers| {
+        can_compare(&tiers.by)
+            && rules.sources.iter().position(|source| source.0 == tiers.by).is_some_and(has)
+    });
+    reader.tier = logged_tier.filter(|_| !can_look_tier_up).map(|tier| (tier as u8, false));
+    let knows_tier = can_look_tier_up || reader.tier.is_some();
     for (tag, binding) in (0..).zip(&target.bindings) {
         let limit = rules.limit(target, tag);
         let gap = if let Some(source) = limit.sources().find(|&source| !has(source)) {
