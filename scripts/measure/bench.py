@@ -92,8 +92,8 @@ def main() -> None:
         default=["headline", "memory"],
         help=f"workloads, or groups: {', '.join([*GROUPS, *scale.GROUPS])}, all",
     )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=int, default=3, help="of each round")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=int, default=1, help="of each round")
     parser.add_argument("--json", type=Path, help="write every round's figures here")
     parser.add_argument("--chart", type=Path, help="draw the headline workloads here, as SVG")
     arguments = parser.parse_args()

@@ -68,6 +68,10 @@ def nginx(work: Workload, site: Site, port: int) -> list[str]:
     forward = 'proxy_pass http://origin; proxy_http_version 1.1; proxy_set_header Connection "";'
     if work.path == "/large":
         forward += "proxy_buffering off; proxy_buffer_size 256k; proxy_buffers 4 256k;"
+    if work.peers_add_headers:
+        forward += """proxy_set_header X-Forwarded-For $remote_addr; proxy_set_header X-Forwarded-Proto $scheme;
+            proxy_set_header X-Forwarded-Host $http_host; add_header RateLimit-Policy '"limit0";q=1000000;w=1';
+            add_header RateLimit '"limit0";r=$connection_requests;t=1';"""
     is_grpc = work.protocol == "grpc"
     return _nginx(
         site.folder,
@@ -88,6 +92,11 @@ def haproxy(work: Workload, site: Site, port: int) -> list[str]:
     period, most = {"roomy": ("1s", 1000000), "spent": ("1h", 1), "lasting": ("1h", 1000)}[work.allowance]
     bind = {"http1": "", "tls": f"ssl crt {site.folder}/tls.pem"}.get(work.protocol, "proto h2")
     server = f"{site.origin_http2} proto h2" if work.protocol == "grpc" else site.origin
+    headers = """option forwardfor
+            http-request set-header X-Forwarded-Proto http
+            http-request set-header X-Forwarded-Host %[req.hdr(host)]
+            http-response set-header RateLimit-Policy '"limit0";q=1000000;w=1'
+            http-response set-header RateLimit '"limit0";r=%[sc_http_req_rate(0)];t=1'"""
     file = site.folder / "haproxy.cfg"
     file.write_text(
         f"""
@@ -105,6 +114,7 @@ def haproxy(work: Workload, site: Site, port: int) -> list[str]:
             stick-table type string len 32 size 2m expire 1h store http_req_rate({period})
             http-request track-sc0 req.hdr(x-api-key)
             http-request deny deny_status 429 if {{ sc_http_req_rate(0) gt {most} }}
+            {headers if work.peers_add_headers else ""}
             default_backend origin
         backend origin
             http-reuse always

@@ -43,6 +43,8 @@ class Workload:
     uses_redis: bool = False
     uses_tokens: bool = False
     routes: int = 0
+    # The peers too add the X-Forwarded and RateLimit headers, which sluicegate always does.
+    peers_add_headers: bool = False
     # These two are sluicegate's alone: limits in place of the usual rate, and more of its file.
     limits: tuple[str, ...] = ()
     settings: str = ""
@@ -65,6 +67,7 @@ HEADLINE = (
 )
 
 SHAPES = (
+    Workload("forward, peers adding headers too", peers_add_headers=True),
     Workload("browser headers", headers=BROWSER),
     Workload("browser headers x10", headers=BROWSER + tuple(f"x-{n}: {'v' * 130}" for n in range(70))),
     Workload("POST 4 KiB", body_size=4096),

@@ -96,8 +96,9 @@ fn execute(command: Command) -> Result<(), Failure> {
 
 /// Rows as lines, with each column as wide as its widest cell.
 fn table<const N: usize>(indent: &str, rows: &[[String; N]]) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
+    });
     let line = |row: &[String; N]| {
         let cells = String::from_iter(
             row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")),

@@ -184,6 +184,11 @@ impl<'a> Resolver<'a> {
         for (name, OrOff(limit)) in limits.0 {
             let at = at.key("limits").key(&name);
             check_name(&name, &at)?;
+            if !name.is_ascii() {
+                return Err(at.problem(
+                    "a limit's name goes into the RateLimit headers, so it must be ASCII",
+                ));
+            }
             if limit.is_none() && self.position(scope, &name).is_none() {
                 let inherited =
                     scope.iter().map(|applied| &*self.config.limits[applied.limit].name);
@@ -302,11 +307,11 @@ impl<'a> Resolver<'a> {
 
 /// Names go into headers, labels and JSON as they are.
 pub(super) fn check_name(name: &str, at: &KeyPath) -> Result<(), Problem> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:/$@+ ".contains(c);
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.:/$@+ ".contains(c);
     if (1..=200).contains(&name.len()) && name.chars().all(is_plain) {
         return Ok(());
     }
-    Err(at.problem("a name has 1 to 200 ASCII letters, digits, spaces and `-_.:/$@+`"))
+    Err(at.problem("a name has 1 to 200 bytes of letters, digits, spaces and `-_.:/$@+`"))
 }
 
 fn check_fits(cost: u64, limit: &Limit, at: &KeyPath) -> Result<(), Problem> {

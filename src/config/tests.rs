@@ -120,6 +120,9 @@ fn mistakes_in_services_and_sections_are_errors() {
             "`a` also serves",
         ),
         ("services:\n\ta: 1".into(), "not tabs"),
+        (beside("# copied\nworkers:\u{a0}2"), "f.yaml:2: this line has a no-break space"),
+        (methods("{ name: Größe, route: /v1/{id} }"), "put quotes around a value that has braces"),
+        (methods("{ name: Größe, route: /v1, limits: { größe: { rate: 1/s } } }"), "must be ASCII"),
         (
             methods("{ name: A, route: '/v1/{a}' }, { name: B, route: '/V1/{b}/' }"),
             "cannot be told apart",

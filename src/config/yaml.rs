@@ -21,16 +21,27 @@ const SECRET_KEYS: [&str; 8] =
 pub(super) fn parse(text: &str) -> Result<File, (Problem, Option<usize>)> {
     let whole = |message: &str| (KeyPath::default().problem(message), None);
     let syntax = |error: serde_yaml::Error| {
-        let message = error.to_string();
-        let hint = match () {
-            () if message.contains("cannot start any token") => " (indent with spaces, not tabs)",
-            () if message.contains("flow mapping") && text.contains("${") => {
-                " (inside `{ }`, put quotes around a value with `{` or `${NAME}` in it)"
+        let (message, line) = (error.to_string(), error.location().map(|location| location.line()));
+        let source = line.and_then(|line| text.lines().nth(line - 1)).unwrap_or("");
+        let hint = match source {
+            _ if source.trim_start_matches(' ').starts_with('\t') => {
+                " (indent with spaces, not tabs)"
             }
-            () => "",
+            _ if message.contains("flow") && source.contains(['{', '[']) => {
+                " (inside `{ }` or `[ ]`, put quotes around a value that has braces)"
+            }
+            _ => "",
         };
-        (whole(&(message + hint)).0, error.location().map(|location| location.line()))
+        (whole(&(message + hint)).0, line)
     };
+    // Text copied from a web page has these, and YAML takes them for part of a word.
+    let is_disguised = |line: &str| {
+        let code = line.split(['#', '"', '\'']).next().unwrap_or(line);
+        code.trim_start_matches([' ', '-']).starts_with('\u{a0}') || code.contains(":\u{a0}")
+    };
+    if let Some(index) = text.lines().position(is_disguised) {
+        return Err((whole("this line has a no-break space; type a plain one").0, Some(index + 1)));
+    }
     if bracket_depth(text) > MAX_NESTING {
         return Err(whole(&format!("brackets nest more than {MAX_NESTING} deep")));
     }

@@ -1,7 +1,6 @@
 //! The headers that tell a client what it has left. The IETF draft's spelling is here only.
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 use super::exchange::Exchange;
 use super::plan::Plan;
@@ -71,21 +70,14 @@ pub(super) fn add_headers(exchange: &Exchange, headers: &mut HeaderMap) {
     if style == HeaderStyle::Legacy {
         return;
     }
-    let mut items = SmallVec::<[u8; 128]>::new();
+    let mut items = Vec::with_capacity(48 * exchange.rooms.len());
     for (limit, room) in &exchange.rooms {
-        let (mut remaining, mut seconds) = (itoa::Buffer::new(), itoa::Buffer::new());
-        let opening = if items.is_empty() { "\"" } else { ", \"" };
-        let name = &plan.rules.limits[*limit].spec.name;
-        for part in [
-            opening,
-            name,
-            "\";r=",
-            remaining.format(room.remaining),
-            ";t=",
-            seconds.format(reset(room)),
-        ] {
-            items.extend_from_slice(part.as_bytes());
-        }
+        items.extend_from_slice(if items.is_empty() { b"\"" } else { b", \"" });
+        items.extend_from_slice(plan.rules.limits[*limit].spec.name.as_bytes());
+        items.extend_from_slice(b"\";r=");
+        items.extend_from_slice(itoa::Buffer::new().format(room.remaining).as_bytes());
+        items.extend_from_slice(b";t=");
+        items.extend_from_slice(itoa::Buffer::new().format(reset(room)).as_bytes());
     }
     let mut policies = exchange.rooms.iter().filter_map(|(limit, _)| {
         let policies = &plan.wordings[*limit].policies;
