@@ -14,6 +14,7 @@ use crate::limit::SECOND;
 use crate::observe::Namespace;
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct Filter {
     #[serde(default)]
     namespace: Namespace,
@@ -47,8 +48,9 @@ pub(super) async fn list(
     State(admin): Shared,
     filter: Result<Query<Filter>, QueryRejection>,
 ) -> Result<Json<Page>, ApiError> {
-    let Query(filter) =
-        filter.map_err(|error| ApiError(StatusCode::BAD_REQUEST, error.body_text()))?;
+    let usage =
+        "the parameters are namespace=service or upstream, id=SERVICE, status=error and limit=N";
+    let Query(filter) = filter.map_err(|_| ApiError(StatusCode::BAD_REQUEST, usage.into()))?;
     let plan = admin.proxy.plan.load_full();
     let (rules, errors) = (&plan.rules, filter.status == Which::Error);
     let id = filter.id.as_deref().filter(|id| !id.is_empty());

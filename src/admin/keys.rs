@@ -68,21 +68,20 @@ async fn answer(admin: &Admin, body: &[u8], reset: bool) -> Result<Json<Value>, 
     if reset && spec.kind.is_concurrency() {
         return Err(bad("slots cannot be reset: each is freed when its request ends"));
     }
-    let inspection = admission::inspect(
-        &limit.kept.limit,
-        key,
-        named_tier.transpose()?.or(tier),
-        reset,
-        admin.lane.as_ref(),
-    );
-    let (tier, room) = inspection
-        .await
-        .map_err(|_| ApiError(StatusCode::SERVICE_UNAVAILABLE, "the store is down".into()))?;
+    let tier = named_tier.transpose()?.or(tier);
+    let inspect = async |reset| {
+        let inspection =
+            admission::inspect(&limit.kept.limit, key, tier, reset, admin.lane.as_ref()).await;
+        inspection
+            .map_err(|_| ApiError(StatusCode::SERVICE_UNAVAILABLE, "the store is down".into()))
+    };
+    let (tier, before) = inspect(false).await?;
+    let room = if reset { inspect(true).await?.1 } else { before };
     if reset {
         tracing::info!(limit = spec.name, place = %spec.place, fingerprint = %Fingerprint(key), "a key was reset");
     }
     let (amount, seconds) = (spec.amount(tier), |wait: Micros| wait as f64 / SECOND as f64);
-    Ok(Json(json!({
+    let mut answer = json!({
         "service": spec.place.service,
         "method": spec.place.method,
         "limit": spec.name,
@@ -92,7 +91,12 @@ async fn answer(admin: &Admin, body: &[u8], reset: bool) -> Result<Json<Value>, 
         "remaining": amount.map(|_| room.remaining),
         "next_in_seconds": seconds(room.next),
         "full_in_seconds": seconds(room.full),
-    })))
+    });
+    if reset {
+        // A mistyped key shows as one that had used nothing.
+        answer["remaining_before"] = before.remaining.into();
+    }
+    Ok(Json(answer))
 }
 
 /// The limit of that name which applies at the place given, or else the only one below it.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
 
 use super::{Failure, offline, table};
-use crate::config::{Applied, JwtKeys, Network, Source, list};
+use crate::config::{Applied, JwtKeys, LogTarget, Network, Source, list};
 use crate::pace::clock;
 use crate::proxy::{self, Fault};
 use crate::rules::{Claims, Client, Facts, Reader, Rules, Target, forwarded_client};
@@ -30,6 +30,11 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> Result<(), Failure> {
     let rules = offline::load(&args.file)?;
+    if let Some(LogTarget::File(path)) = &rules.config.access_log
+        && path.parent().is_some_and(|folder| folder != "" && !folder.is_dir())
+    {
+        eprintln!("warning: the folder of the access log, {}, does not exist here", path.display());
+    }
     let report = match &args.request {
         Some(request) => explain(&rules, request, args)?,
         None => format!("{} is valid.\n{}", args.file.display(), summarise(&rules)),

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::Failure;
 use crate::config::Inputs;
-use crate::server::{Builder, Server};
+use crate::server::{Builder, Server, StartError};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -33,7 +33,13 @@ pub(super) struct Args {
 
 pub(super) fn run(args: Args) -> Result<(), Failure> {
     let inputs = args.file.as_deref().map_or_else(|| from_flags(&args), Inputs::file);
-    let server = Builder::from_inputs(inputs).handle_signals().start()?;
+    let server =
+        Builder::from_inputs(inputs).handle_signals().start().map_err(|error| match error {
+            StartError::Config(error) if args.file.is_none() => {
+                format!("--{}: {}", error.last_key(), error.cause()).into()
+            }
+            error => Failure::from(error),
+        })?;
     announce(&server);
     server.wait();
     Ok(())

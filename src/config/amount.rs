@@ -100,7 +100,16 @@ impl FromStr for Span {
 impl Span {
     /// The number and the name of the largest unit that divides it.
     fn in_units(self) -> (u64, &'static str) {
-        let units = [(DAY, "day"), (3600 * SECOND, "h"), (60 * SECOND, "min"), (SECOND, "s")];
+        // These two are averages, as humantime reads them.
+        let (year, month) = (31_557_600 * SECOND, 2_630_016 * SECOND);
+        let units = [
+            (year, "year"),
+            (month, "month"),
+            (DAY, "day"),
+            (3600 * SECOND, "h"),
+            (60 * SECOND, "min"),
+            (SECOND, "s"),
+        ];
         let mut units = units.into_iter().chain([(MILLISECOND, "ms")]);
         let (size, name) = units.find(|unit| self.0.is_multiple_of(unit.0)).unwrap_or((1, "us"));
         (self.0 / size, name)
@@ -173,7 +182,8 @@ fn split_per<'a>(text: &'a str, example: &str) -> Result<(&'a str, &'a str), Str
 
 fn period(text: &str) -> Result<Micros, String> {
     let one = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
-    match format!("{one}{text}").parse()? {
+    let as_written = |error: String| error.replacen(&format!("`{one}"), "`", 1);
+    match format!("{one}{text}").parse().map_err(as_written)? {
         Span(0) => Err("the period must be longer than 0".into()),
         Span(period) => Ok(period),
     }

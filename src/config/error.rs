@@ -62,6 +62,20 @@ pub struct ConfigError {
     pub(super) problem: Problem,
 }
 
+impl ConfigError {
+    /// The name of the key at fault, without its path.
+    pub(crate) fn last_key(&self) -> &str {
+        let mut steps = self.problem.path.0.iter().rev();
+        steps
+            .find_map(|step| if let Step::Key(key) = step { Some(key.as_str()) } else { None })
+            .unwrap_or("")
+    }
+
+    pub(crate) fn cause(&self) -> &str {
+        &self.problem.message
+    }
+}
+
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.file)?;

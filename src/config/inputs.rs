@@ -90,13 +90,18 @@ impl Inputs {
     }
 
     /// A path from the file, which is relative to the file's folder.
-    pub(super) fn locate(&self, path: &str) -> PathBuf {
-        self.path.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path)
+    pub(super) fn locate(&self, path: &str, at: &KeyPath) -> Result<PathBuf, Problem> {
+        Ok(self
+            .path
+            .as_deref()
+            .and_then(Path::parent)
+            .unwrap_or(Path::new(""))
+            .join(expand(path, at)?))
     }
 
     /// The text of a file that the configuration names at `at`.
     pub(super) fn read(&mut self, path: &str, at: &KeyPath) -> Result<String, Problem> {
-        let path = self.locate(path);
+        let path = self.locate(path, at)?;
         self.read_limited(path.clone(), MAX_NAMED_FILE_SIZE)
             .map_err(|cause| at.problem(format!("{}: {cause}", path.display())))
     }

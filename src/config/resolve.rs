@@ -1,6 +1,7 @@
 //! Checks the top level of the file and fills in its defaults.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 
 use http::{HeaderName, HeaderValue, StatusCode, header};
 
@@ -63,7 +64,10 @@ pub(super) fn config(
         trusted_proxies,
         store: file.store.map(|store| self::store(store, inputs)).transpose()?,
         key_secret: secret(file.key_secret, &KeyPath::of("key_secret"))?,
-        state_dir: file.state_dir.map(|dir| inputs.locate(&dir.0)),
+        state_dir: file
+            .state_dir
+            .map(|dir| inputs.locate(&dir.0, &KeyPath::of("state_dir")))
+            .transpose()?,
         access_log: file
             .access_log
             .and_then(|log| log.0)
@@ -91,6 +95,18 @@ pub(super) fn config(
             &["store"],
             "a store needs `key_secret`, the same on every replica",
         ));
+    }
+    let admin_port =
+        config.admin.as_ref().map(|admin| admin.address).filter(|admin| admin.port() != 0);
+    let clashes = |admin: SocketAddr, other: SocketAddr| {
+        admin == other
+            || admin.port() == other.port()
+                && (admin.ip().is_unspecified() || other.ip().is_unspecified())
+    };
+    if admin_port.is_some_and(|admin| {
+        config.listeners.iter().any(|listener| clashes(admin, listener.address))
+    }) {
+        return Err(Problem::under(&["admin"], "`listen` has this port too; give each its own"));
     }
     if let Some(running) = running {
         super::restart::keep_fixed_settings(&mut config, running);
@@ -227,12 +243,12 @@ fn store(store: Form<Many<Text>, file::Store>, inputs: &mut Inputs) -> Result<St
 }
 
 fn access_log(target: &str, inputs: &Inputs) -> Result<LogTarget, Problem> {
-    match target {
+    match expand(target, &KeyPath::of("access_log"))?.as_str() {
         "stdout" => Ok(LogTarget::Stdout),
         "true" | "on" | "stderr" | "" => {
             Err(Problem::under(&["access_log"], "expected `stdout`, a path or `off`"))
         }
-        path => Ok(LogTarget::File(inputs.locate(path))),
+        path => inputs.locate(path, &KeyPath::of("access_log")).map(LogTarget::File),
     }
 }
 

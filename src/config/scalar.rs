@@ -56,9 +56,11 @@ impl Address {
 }
 
 impl FromStr for Address {
-    type Err = &'static str;
+    type Err = String;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let text =
+            super::inputs::expand(text, &Default::default()).map_err(|unset| unset.message)?;
         let on = |ip: Ipv4Addr, port: &str| Some(SocketAddr::from((ip, port.parse().ok()?)));
         let address = match text.trim().rsplit_once(':') {
             None => text.trim().parse().ok().map(|port| Self::port(port).0),
@@ -66,7 +68,7 @@ impl FromStr for Address {
             Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
             Some(_) => text.trim().parse().ok(),
         };
-        address.map(Self).ok_or("expected an IP address and port, such as 127.0.0.1:8080")
+        address.map(Self).ok_or("expected an IP address and port, such as 127.0.0.1:8080".into())
     }
 }
 

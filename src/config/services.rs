@@ -294,7 +294,14 @@ impl<'a> Resolver<'a> {
                 if let Some(name) =
                     condition.values.iter().find(|name| !known.contains(&name.as_str()))
                 {
-                    let advice = suggest(name, known);
+                    let is_verb = format!("{name} /")
+                        .parse::<Route>()
+                        .is_ok_and(|route| route.verb.is_some());
+                    let advice = if is_verb {
+                        "did you mean the source `verb`?".into()
+                    } else {
+                        suggest(name, known)
+                    };
                     return Err(
                         at.problem(format!("no {} is named `{name}`; {advice}", condition.source))
                     );

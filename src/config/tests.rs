@@ -77,6 +77,8 @@ fn mistakes_in_a_limit_are_errors() {
     for (limit, expected) in [
         ("{ rat: 1/s }", "did you mean `rate`?"),
         ("{ rate: 100 }", "needs an amount and a period"),
+        ("{ rate: 1/hh }", "`hh` is not a length of time"),
+        ("{ rate: 1/s, when: { method: POST } }", "the source `verb`"),
         ("{ rate: 1/0s }", "longer than 0"),
         ("{ rate: 0.5/s }", "use a longer period"),
         ("{ rate: 5/M }", "minutes or months"),
@@ -141,6 +143,9 @@ fn mistakes_in_services_and_sections_are_errors() {
             ),
             "two throttles",
         ),
+        (beside("state_dir: ${SLUICEGATE_NOT_SET}"), "is not set"),
+        (beside("listen: :9480"), "`listen` has this port too"),
+        (beside("cors: { origins: * }"), "starts with `*`"),
         (beside("store: redis://a"), "needs `key_secret`"),
         (beside("key_secret: ${SLUICEGATE_NOT_SET}"), "`SLUICEGATE_NOT_SET` is not set"),
         (beside("handlers: { h: { body: '{{retryafter}}' } }"), "did you mean `retry_after`?"),

@@ -30,6 +30,9 @@ pub(super) fn parse(text: &str) -> Result<File, (Problem, Option<usize>)> {
             _ if message.contains("flow") && source.contains(['{', '[']) => {
                 " (inside `{ }` or `[ ]`, put quotes around a value that has braces)"
             }
+            _ if message.contains("scanning an alias") => {
+                " (put quotes around a value that starts with `*`)"
+            }
             _ => "",
         };
         (whole(&(message + hint)).0, line)

@@ -36,9 +36,9 @@ struct Pacer {
 impl ReplyBody {
     /// A reply that the proxy made itself.
     #[inline]
-    pub fn own(mut response: Response<Bytes>, exchange: Box<Exchange>) -> Response<Self> {
+    pub fn own(mut response: Response<Bytes>, mut exchange: Box<Exchange>) -> Response<Self> {
         remaining::add_headers(&exchange, response.headers_mut());
-        headers::add_cors(response.headers_mut(), &exchange);
+        exchange.cors.take().into_iter().for_each(|cors| cors.apply(&mut response));
         exchange.session.awaits_reader.set(Some(true));
         let has_body = !exchange.is_head() && !matches!(response.status().as_u16(), 204 | 304);
         response.map(|text| {

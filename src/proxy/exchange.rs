@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::rc::Rc;
 
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use smallvec::SmallVec;
 
 use super::client::{Busy, Session};
+use super::cors::Cors;
 use super::meter::Meters;
 use super::worker::View;
 use super::{headers, remaining};
@@ -33,8 +34,7 @@ pub(super) struct Exchange {
     verb: Method,
     path: Option<PathAndQuery>,
     pub host: Option<HeaderValue>,
-    /// The page's origin, if it may read the proxy's own replies.
-    pub origin: Option<HeaderValue>,
+    pub cors: Option<Box<Cors>>,
 
     pub target: Option<usize>,
     pub route: Option<usize>,
@@ -66,10 +66,6 @@ impl Exchange {
     pub fn begin(session: Rc<Session>, request: &Request<Incoming>) -> Box<Self> {
         let (view, now) = (session.worker.view(), clock::steady());
         let (client, is_from_trusted_proxy) = session.client(&view.plan, request.headers());
-        let origins = &view.plan.rules.config.cors_origins;
-        let is_allowed =
-            |origin: &&HeaderValue| origins.iter().any(|known| known == "*" || known == *origin);
-        let origin = (!origins.is_empty()).then(|| request.headers().get(header::ORIGIN)).flatten();
         Box::new(Self {
             session: Busy::new(session, super::request::has_body(request)),
             client,
@@ -79,7 +75,7 @@ impl Exchange {
             verb: request.method().clone(),
             path: request.uri().path_and_query().cloned(),
             host: None,
-            origin: origin.filter(is_allowed).cloned(),
+            cors: Cors::new(&view.plan.rules.config.cors_origins, request),
             view,
             target: None,
             route: None,

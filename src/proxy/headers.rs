@@ -261,22 +261,3 @@ pub(super) fn address<B: Body>(
     }
     *request.version_mut() = Version::HTTP_11;
 }
-
-/// Lets an allowed page read a reply of the proxy's own.
-pub(super) fn add_cors(headers: &mut HeaderMap, exchange: &Exchange) {
-    let origins = &exchange.view.plan.rules.config.cors_origins;
-    if !origins.is_empty() {
-        headers.append(header::VARY, HeaderValue::from_static("origin"));
-    }
-    let Some(origin) = &exchange.origin else { return };
-    if origins.iter().any(|listed| listed == origin) {
-        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone());
-        headers.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
-    } else {
-        headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, HeaderValue::from_static("*"));
-    }
-    headers.insert(
-        header::ACCESS_CONTROL_EXPOSE_HEADERS,
-        HeaderValue::from_static(super::remaining::EXPOSED),
-    );
-}

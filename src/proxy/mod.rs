@@ -3,6 +3,7 @@
 mod admit;
 mod body;
 mod client;
+mod cors;
 mod exchange;
 mod fault;
 mod headers;

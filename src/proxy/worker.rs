@@ -119,7 +119,7 @@ impl Worker {
         let finished = async { while connections.join_next().await.is_some() {} };
         if tokio::time::timeout(timeout, finished).await.is_err() {
             tracing::warn!(
-                "closing {} connections that outlasted `shutdown.timeout`",
+                "closing the connections that outlasted `shutdown.timeout`: {}",
                 connections.len()
             );
             connections.shutdown().await;

@@ -17,7 +17,7 @@ pub(crate) use client::{Client, X_FORWARDED_FOR, forwarded_client};
 pub(crate) use fingerprint::Fingerprinter;
 pub(crate) use jwt::Verifier;
 pub(crate) use normalise::{host as normal_host, strip_segments};
-pub(crate) use reader::{Claims, Facts, Reader, Seen, bearer};
+pub(crate) use reader::{Claims, Facts, Reader, Seen, bearer, is_preflight};
 pub(crate) use registry::{Kept, Registry};
 pub(crate) use router::{Match, Unmatched};
 pub(crate) use table::{CompiledLimit, Rules, Target};

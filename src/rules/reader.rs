@@ -12,7 +12,7 @@ use super::normalise::{self, split_segment};
 use super::table::Test;
 use super::{Client, CompiledLimit, Match, Rules, Target};
 use crate::admission::{Claim, Refusal};
-use crate::config::{MissingKey, Source};
+use crate::config::{Kind, MissingKey, Source};
 use crate::limit::{Micros, Reason};
 
 /// Stands for the key in `missing_key: shared`.
@@ -69,7 +69,9 @@ impl<'r, 'a> Reader<'r, 'a> {
     pub fn claim(&mut self, tag: u8, claims: &mut Claims<'r>) -> Result<(), Ambiguous> {
         let limit = self.rules.limit(self.target, tag);
         let (tier, is_member) = self.tier()?;
-        let is_exempt = !limit.unless.is_empty() && self.all_hold(&limit.unless)?;
+        // At a throttle a preflight would take the turn of the very request that it asks about.
+        let is_exempt = limit.spec.kind == Kind::Throttle && self.is_preflight()
+            || !limit.unless.is_empty() && self.all_hold(&limit.unless)?;
         if is_exempt || limit.spec.amount(tier).is_none() || !self.all_hold(&limit.when)? {
             return Ok(());
         }
@@ -151,10 +153,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     }
 
     fn is_preflight(&self) -> bool {
-        let Facts { verb, headers, .. } = *self.facts;
-        verb == "OPTIONS"
-            && headers.contains_key(header::ORIGIN)
-            && headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
+        is_preflight(self.facts.verb, self.facts.headers)
     }
 
     fn fingerprint(&mut self, index: usize) -> Result<Option<u64>, Ambiguous> {
@@ -229,6 +228,13 @@ impl<'r, 'a> Reader<'r, 'a> {
             (0..position).try_fold(&*self.found.path, |path, _| Some(split_segment(path)?.1))?;
         if takes_rest { path.get(1..) } else { Some(split_segment(path)?.0) }
     }
+}
+
+/// Whether a browser sent this to ask if it may send another request.
+pub(crate) fn is_preflight(verb: &str, headers: &HeaderMap) -> bool {
+    verb == "OPTIONS"
+        && headers.contains_key(header::ORIGIN)
+        && headers.contains_key(header::ACCESS_CONTROL_REQUEST_METHOD)
 }
 
 /// The one value that all of `values` have.

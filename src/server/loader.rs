@@ -72,7 +72,7 @@ impl Loader {
         let plan = build(config, &inputs, &mut registry, Some(&old), &self.handlers, &self.status)?;
         let report = succeeded(&plan, changes);
         self.proxy.publish(plan);
-        tracing::info!("reloaded, with {} changes to limits and services", report.changes.len());
+        tracing::info!("reloaded; changes to limits and services: {}", report.changes.len());
         report.changes.iter().take(MAX_LOGGED).for_each(|change| tracing::info!("{change}"));
         Ok(report)
     }

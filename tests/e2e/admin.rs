@@ -218,6 +218,7 @@ async fn keys_can_be_inspected_and_reset() {
 
     let limits = proxy.ask("/api/limits").await.json();
     assert_eq!(["keys", "limited_last_minute"].map(|name| &limits["limits"][0][name]), [1, 1]);
-    assert_eq!(proxy.keys("reset", question).await.json()["remaining"], 3);
+    let reset = proxy.keys("reset", question).await.json();
+    assert_eq!([&reset["remaining_before"], &reset["remaining"]], [0, 3]);
     assert_eq!(proxy.call("/").key("k").passes(4).await, 3);
 }

@@ -204,3 +204,25 @@ async fn a_page_from_another_origin_can_neither_read_nor_drive_the_api() {
     browser.eval(&format!("fetch('http://{}/api/reload', {{ method: 'POST', mode: 'no-cors' }}).then(() => 0, () => 0)", proxy.admin)).await;
     assert_eq!(proxy.metric("config_reloads_total").await, 0);
 }
+
+#[tokio::test]
+async fn a_listed_page_reads_its_refusal_although_its_preflight_is_refused_too() {
+    let site = Upstream::start().await;
+    let (proxy, _upstream) = start(&format!(
+        "cors: {{ origins: '{}' }}\nlimits: {{ a: {{ key: ip, rate: 1/h }} }}",
+        site.url()
+    ))
+    .await;
+    proxy.call("/").await;
+    let browser = Browser::open(&site.url()).await;
+    let request = format!(
+        "fetch('http://{}/', {{ method: 'PUT', headers: {{ 'x-api-key': 'k' }} }})",
+        proxy.address()
+    );
+    assert_eq!(
+        browser
+            .eval(&format!("{request}.then(r => [r.status, r.headers.has('retry-after')])"))
+            .await,
+        json!([429, true])
+    );
+}

@@ -71,10 +71,15 @@ async fn a_throttle_sends_the_first_and_the_last_of_each_key() {
             std::mem::replace(&mut waiting, proxy.call(&format!("/a/{n}")).spawn()).await.unwrap();
         assert_eq!((replaced.status, replaced.header("retry-after")), (409, ""));
     }
+    let preflight = proxy
+        .call("OPTIONS /a/6")
+        .header("origin", "https://a")
+        .header("access-control-request-method", "PUT");
+    assert_eq!(preflight.status().await, 200);
     assert_eq!(proxy.call("/b/1").status().await, 200);
     assert_eq!(waiting.await.unwrap().status, 200);
     assert!(started.elapsed() >= Duration::from_secs(2));
-    assert_eq!(upstream.targets(), ["/a/1", "/b/1", "/a/5"]);
+    assert_eq!(upstream.targets(), ["/a/1", "/a/6", "/b/1", "/a/5"]);
 }
 
 #[tokio::test]

@@ -66,6 +66,7 @@ pub(super) struct Report {
     from: Option<Timestamp>,
     to: Option<Timestamp>,
     requests: u64,
+    judged: u64,
     refused: u64,
     waited: u64,
     unmatched: u64,
@@ -167,6 +168,7 @@ pub(super) fn build(
         from: new.tally.span.map(|span| timestamp(span.0)),
         to: new.tally.span.map(|span| timestamp(span.1)),
         requests: new.tally.requests,
+        judged: new.tally.judged,
         refused: new.tally.refused,
         waited: new.tally.waited,
         unmatched: new.tally.unmatched,
@@ -202,13 +204,20 @@ impl fmt::Display for Report {
         if let Some((from, to)) = self.from.zip(self.to) {
             writeln!(f, "From {from:.0} to {to:.0}")?;
         }
-        writeln!(f, "{} would be refused.", share(self.refused, self.requests))?;
+        match self.judged {
+            0 => writeln!(f, "No limit could be tried on any of the {} requests.", self.requests)?,
+            _ => writeln!(f, "{} would be refused.", share(self.refused, self.requests))?,
+        }
         let first = self.first_unreadable_line.unwrap_or(0);
         for (count, what) in [
+            (
+                if self.judged > 0 { self.requests - self.judged } else { 0 },
+                "Tried on no limit".into(),
+            ),
             (self.waited, "Admitted after a wait".into()),
             (self.unmatched, "Malformed, or matching no service (see --host)".into()),
             (self.late, "Too far out of order, and judged later than they came".into()),
-            (self.unreadable, format!("Lines that could not be read, from line {first}")),
+            (self.unreadable, format!("Unreadable lines (the first is line {first})")),
         ] {
             if count > 0 {
                 writeln!(f, "{what}: {count}")?;

@@ -39,6 +39,8 @@ pub(super) struct Simulation<'r> {
 #[derive(Default)]
 pub(super) struct Tally {
     pub requests: u64,
+    /// Those that at least one limit was tried on.
+    pub judged: u64,
     pub refused: u64,
     pub waited: u64,
     /// Those that match no service, or that the proxy turns away as malformed.
@@ -125,6 +127,7 @@ impl<'r> Simulation<'r> {
         }
         let (settlements, held) =
             (self.settlements(target, &claims, line), self.usual_hold[target]);
+        self.tally.judged += u64::from(!claims.is_empty());
         let waiter = Waiter::new(line.arrived.max(self.now));
         self.requests.insert(
             number,
