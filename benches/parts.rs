@@ -36,13 +36,20 @@ fn keyed(criterion: &mut Criterion) {
         let quota = governor::Quota::per_second(NonZero::<u32>::MIN)
             .allow_burst(const { NonZero::new(BURST).unwrap() });
         let theirs = governor::RateLimiter::keyed(quota);
+        // By default governor reads the processor's counter; sluicegate, the system's steady clock.
+        let steady =
+            governor::RateLimiter::dashmap_with_clock(quota, governor::clock::MonotonicClock);
+        let steady = |key| steady.check_key(&key).is_ok();
         let (ours, theirs) =
             (|key| ours.try_acquire(&key).is_ok(), |key| theirs.check_key(&key).is_ok());
-        decide(keys, keys, 1, &|key| ours(key) && theirs(key));
+        decide(keys, keys, 1, &|key| ours(key) && theirs(key) && steady(key));
 
         let mut group = criterion.benchmark_group(format!("{keys} keys, {threads} threads"));
         group.bench_function("sluicegate", |bench| {
             bench.iter_custom(|n| decide(n, keys, threads, &ours))
+        });
+        group.bench_function("governor, same clock", |bench| {
+            bench.iter_custom(|n| decide(n, keys, threads, &steady))
         });
         group.bench_function("governor", |bench| {
             bench.iter_custom(|n| decide(n, keys, threads, &theirs))

@@ -183,7 +183,10 @@ impl<F: Fn(&Limit) -> Treatment> Pass<F> {
             let mut visit = limit.counter.examine(claim, self.turn, self.now);
             let admitted = self.run(rest, passing && claim.blocker().is_none(), ticket);
             let is_charged = admitted && claim.refusal.is_none();
-            claim.room = visit.finish(if is_charged { claim.cost } else { 0 }, ledger, self.now);
+            if is_charged && claim.cost > 0 {
+                visit.charge(claim.cost, ledger, self.now);
+            }
+            claim.room = visit.room(self.now);
             if is_charged {
                 ticket.hold(claim, ledger, self.now);
             }

@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::claim::{Claim, Refusal, Role, Turn, rule_of};
 use super::shard::{Shard, bring_up};
-use super::ticket::Ledger;
+use super::visit::Visit;
 use crate::limit::{Fit, Moment, Reason, Room, Rule, SECOND, Usage};
 use crate::store::{Change, Saved};
 
@@ -45,16 +45,6 @@ pub(crate) struct Counter {
     pub(super) fullest_in_store: AtomicU64,
 }
 
-/// A claim's locked shard, between checking and charging.
-pub(super) struct Visit<'a> {
-    counter: &'a Counter,
-    pub shard: MutexGuard<'a, Shard>,
-    seat: Seat,
-    pub position: Option<u32>,
-    /// The usage of a key that has no entry yet.
-    unstored: Usage,
-}
-
 /// A counter's live use.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Load {
@@ -87,7 +77,7 @@ impl Counter {
         }
     }
 
-    fn is_keyed(&self) -> bool {
+    pub(super) fn is_keyed(&self) -> bool {
         self.shards.len() > 1
     }
 
@@ -109,7 +99,7 @@ impl Counter {
         seats.map(|seat| (seat, self.lock(seat)))
     }
 
-    fn size(&self, seat: Seat) -> &AtomicUsize {
+    pub(super) fn size(&self, seat: Seat) -> &AtomicUsize {
         &self.sizes[usize::from(seat.shard) / SHARDS]
     }
 
@@ -308,59 +298,5 @@ impl Counter {
             now,
         );
         visit.store();
-    }
-}
-
-impl Visit<'_> {
-    fn store(&mut self) {
-        let usage = std::mem::replace(&mut self.unstored, Usage::fresh(0));
-        self.position = Some(self.shard.table.insert(self.seat.key, usage));
-        self.counter.size(self.seat).fetch_add(1, Relaxed);
-    }
-
-    /// Changes the key's usage, adding or removing its entry as needed.
-    #[inline]
-    pub fn change<T>(
-        &mut self,
-        tier: u8,
-        now: Moment,
-        change: impl FnOnce(&Rule, &mut Usage) -> T,
-    ) -> T {
-        let Shard { rules, table, .. } = &mut *self.shard;
-        let usage = self.position.map_or(&mut self.unstored, |position| table.at(position).1);
-        let result = change(bring_up(rules, usage, tier, now), usage);
-        match (self.position, usage.is_fresh()) {
-            (None, false) => self.store(),
-            (Some(position), true) if self.counter.is_keyed() => {
-                self.shard.table.remove(position);
-                if !self.shard.owed.is_empty() {
-                    self.shard.owed.remove(&self.seat.key);
-                }
-                self.counter.size(self.seat).fetch_sub(1, Relaxed);
-            }
-            _ => {}
-        }
-        self.shard.note_change(self.seat.key);
-        result
-    }
-
-    /// Charges `cost`, which may be 0, and tells what is left.
-    #[inline]
-    pub fn finish(&mut self, cost: u64, ledger: Ledger, now: Moment) -> Room {
-        let Shard { rules, table, .. } = &mut *self.shard;
-        let usage = self.position.map_or(&mut self.unstored, |position| table.at(position).1);
-        let rule = rule_of(rules, usage.tier());
-        rule.charge(usage, cost, now);
-        let room = rule.room(usage, now);
-        if cost > 0 {
-            if ledger == Ledger::Owed && !matches!(rule, Rule::Slots(_)) {
-                *self.shard.owed.entry(self.seat.key).or_default() += cost;
-            }
-            if self.position.is_none() {
-                self.store();
-            }
-            self.shard.note_change(self.seat.key);
-        }
-        room
     }
 }

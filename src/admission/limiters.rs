@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::ticket::Ledger;
 use super::{Claim, Counter, Limit, Ticket, Turn, Waiter, take};
 use crate::limit::{Fit, Micros, Rule, TokenBucket, micros};
 use crate::pace::clock;
@@ -268,8 +269,18 @@ impl<K: Hash + ?Sized> BucketSet<K> {
 
     /// Takes a token from the key's bucket now, or says why not.
     pub fn try_acquire(&self, key: &K) -> Result<(), AcquireError> {
-        let claim = Claim::new(&self.buckets.0[0].limit, self.hasher.hash_one(key), 1);
-        self.buckets.attempt(&mut [claim], Turn::NEW).map(drop)
+        let Part { limit, closed, .. } = &*self.buckets.0[0];
+        if closed.load(Relaxed) {
+            return Err(AcquireError::Closed);
+        }
+        // One claim that holds nothing needs no ticket.
+        let (now, mut claim) = (clock::now(), Claim::new(limit, self.hasher.hash_one(key), 1));
+        let mut visit = limit.counter.examine(&mut claim, Turn::NEW, now);
+        if claim.refusal.is_some() {
+            return Err(limited(&[claim]));
+        }
+        visit.charge(1, Ledger::Local, now);
+        Ok(())
     }
 
     /// Waits for a token from the key's bucket.

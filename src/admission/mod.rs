@@ -11,6 +11,7 @@ mod queue;
 mod shard;
 mod shared;
 mod ticket;
+mod visit;
 mod waiter;
 
 #[cfg(test)]

@@ -3,12 +3,11 @@
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Uri, header};
 
 use super::{Failure, offline, table};
-use crate::config::{Applied, JwtKeys, LogTarget, Network, Source, list};
+use crate::config::{Applied, LogTarget, Network, Source, list};
 use crate::pace::clock;
 use crate::proxy::{self, Fault};
 use crate::rules::{Claims, Client, Facts, Reader, Rules, Target, forwarded_client};
@@ -109,7 +108,10 @@ fn explain(rules: &Rules, request: &str, args: &Args) -> Result<String, Failure>
         args.ip
     };
     let client = Client::new(ip, &rules.fingerprinter);
-    fetch_token_keys(rules)?;
+    if let Some(verifier) = &rules.verifier {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(proxy::fetch_keys(verifier))?;
+    }
 
     let answered = |fault: Fault| {
         format!("The proxy answers {}: {}\n", fault.describe().0, fault.detail(rules))
@@ -187,16 +189,4 @@ fn parse_headers(lines: &[String]) -> Result<HeaderMap, &'static str> {
         .map(parse)
         .collect::<Option<_>>()
         .ok_or("-H takes a header, such as 'x-api-key: k1'")
-}
-
-fn fetch_token_keys(rules: &Rules) -> Result<(), Failure> {
-    if let Some(verifier) = &rules.verifier
-        && let JwtKeys::Url(origin, uri) = &verifier.settings.keys
-    {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let body = runtime.block_on(proxy::fetch(origin, uri, Duration::from_secs(5)));
-        let keys = body.and_then(|body| verifier.set_keys(&String::from_utf8_lossy(&body)));
-        keys.map_err(|cause| format!("cannot fetch the JWKS from {origin}: {cause}"))?;
-    }
-    Ok(())
 }

@@ -9,9 +9,10 @@ use super::amount::{Allowance, ByteSize, CalendarAllowance, Concurrency, Count, 
 use super::error::{KeyPath, Problem};
 use super::file::{self, Algorithm};
 use super::model::*;
-use super::resolve::{tier_index, within};
+use super::resolve::within;
 use super::scalar::{Flag, StatusSet, Text};
 use super::shapes::{ByTier, Form, Many};
+use super::tiers::tier_index;
 use crate::limit::{CalendarUnit, FixedWindow, Quota, Rule, SECOND, SlidingWindow, TokenBucket};
 
 const MAX_POINTERS: usize = 16;

@@ -7,6 +7,7 @@ mod amount;
 mod dubbo;
 mod error;
 pub(crate) mod file;
+mod handlers;
 mod inputs;
 mod limits;
 mod model;
@@ -18,6 +19,7 @@ mod services;
 mod shapes;
 mod source;
 mod template;
+mod tiers;
 mod yaml;
 
 #[cfg(test)]

@@ -1,21 +1,17 @@
 //! Checks the top level of the file and fills in its defaults.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
 
-use http::{HeaderName, HeaderValue, StatusCode, header};
-
 use super::amount::{Count, Span};
-use super::error::{KeyPath, Problem, suggest};
+use super::error::{KeyPath, Problem};
 use super::inputs::{Inputs, expand};
 use super::model::*;
 use super::scalar::{Address, Flag, Text};
-use super::services::{self, Resolver};
-use super::shapes::{Form, Many, Named, OrOff};
-use super::{Network, Origin, Placeholders, Source, file};
+use super::services::Resolver;
+use super::shapes::{Form, Many, OrOff};
+use super::{Network, Origin, file, handlers, tiers};
 use crate::limit::{MILLISECOND, Micros, SECOND};
 
-const MAX_TIERS: usize = 32;
 const MAX_WORKERS: u64 = 1024;
 const MAX_EVENTS: u64 = 10_000;
 
@@ -84,10 +80,10 @@ pub(super) fn config(
         shutdown_delay: shutdown.delay.map_or(0, |span| span.0),
         shutdown_timeout: shutdown.timeout.map_or(30 * SECOND, |span| span.0),
         jwt: file.jwt.map(|jwt| self::jwt(jwt, inputs)).transpose()?,
-        tiers: file.tiers.map(|tiers| self::tiers(tiers, inputs)).transpose()?,
+        tiers: file.tiers.map(|tiers| tiers::tiers(tiers, inputs)).transpose()?,
         limits: Vec::new(),
         services: Vec::new(),
-        handlers: handlers(file.handlers.unwrap_or_default(), registered, &upstream)?,
+        handlers: handlers::handlers(file.handlers.unwrap_or_default(), registered, &upstream)?,
         warnings: Vec::new(),
     };
     if config.store.is_some() && config.key_secret.is_none() {
@@ -286,138 +282,4 @@ fn jwt(jwt: file::Jwt, inputs: &mut Inputs) -> Result<Jwt, Problem> {
         _ => return Err(at.problem("give either `jwks` or `secret`")),
     };
     Ok(Jwt { keys, issuers: texts(jwt.issuer), audiences: texts(jwt.audience) })
-}
-
-fn tiers(tiers: file::Tiers, inputs: &mut Inputs) -> Result<Tiers, Problem> {
-    let at = KeyPath::of("tiers");
-    let order = texts(Some(Many(tiers.order)));
-    if !(1..=MAX_TIERS).contains(&order.len()) {
-        return Err(at.key("order").problem(format!("list between 1 and {MAX_TIERS} tiers")));
-    }
-    for (index, name) in order.iter().enumerate() {
-        services::check_name(name, &at.key("order").index(index))?;
-        if order[..index].contains(name) {
-            return Err(at.key("order").problem(format!("`{name}` is listed twice")));
-        }
-    }
-    let advice = match (&tiers.by, tiers.members.is_some()) {
-        (Source::Tier | Source::Param(_), _) => Some("this source cannot tell a client's tier"),
-        (Source::Jwt(_), _) | (_, true) => None,
-        (Source::Header(_), _) if tiers.trust_header == Some(Flag(true)) => None,
-        (Source::Header(_), _) => Some(
-            "any client could claim a tier; list `members`, or set `trust_header: true` \
-             if a proxy in front always sets this header",
-        ),
-        _ => Some("any client could claim a tier; list `members`"),
-    };
-    if let Some(advice) = advice {
-        return Err(at.key("by").problem(advice));
-    }
-    let members =
-        tiers.members.map(|listed| members(listed, &tiers.by, &order, inputs)).transpose()?;
-    Ok(Tiers { by: tiers.by, order, members })
-}
-
-fn members(
-    listed: Named<Form<Many<Text>, file::MemberFile>>,
-    by: &Source,
-    order: &[String],
-    inputs: &mut Inputs,
-) -> Result<Vec<Vec<String>>, Problem> {
-    let at = KeyPath::of("tiers").key("members");
-    let mut members = vec![Vec::new(); order.len()];
-    for (name, values) in listed.0 {
-        let at = at.key(&name);
-        let tier = tier_index(&name, order, &at)?;
-        members[tier] = match values {
-            Form::Short(values) => {
-                values.iter().map(|v| expand(&v.0, &at)).collect::<Result<_, _>>()?
-            }
-            Form::Full(named) => {
-                let text = inputs.read(&named.file.0, &at)?;
-                let lines = text.split(['\n', '\r']).filter(|line| !line.trim().starts_with('#'));
-                let values = lines.map(|line| line.split(" #").next().unwrap_or(line).trim());
-                values
-                    .map(|v| v.trim_matches('"'))
-                    .filter(|v| !v.is_empty())
-                    .map(String::from)
-                    .collect()
-            }
-        };
-        if *by == Source::Ip {
-            let parsed =
-                members[tier].iter().try_for_each(|value| value.parse::<Network>().map(drop));
-            parsed.map_err(|cause| at.problem(cause))?;
-        }
-    }
-    let mut seen = HashMap::new();
-    for (tier, values) in members.iter().enumerate() {
-        for (index, value) in values.iter().enumerate() {
-            if let Some(other) = seen.insert(value, tier).filter(|&other| other != tier) {
-                let message = format!("member {} is also in `{}`", index + 1, order[other]);
-                return Err(at.key(&order[tier]).problem(message));
-            }
-        }
-    }
-    Ok(members)
-}
-
-pub(super) fn tier_index(name: &str, order: &[String], at: &KeyPath) -> Result<usize, Problem> {
-    order.iter().position(|tier| tier == name).ok_or_else(|| {
-        let known = order.iter().map(String::as_str).filter(|tier| !tier.is_empty());
-        at.problem(format!("unknown tier `{name}`; {}", suggest(name, known)))
-    })
-}
-
-/// The two built-in handlers, then those registered from Rust, then the file's.
-fn handlers(
-    defined: Named<file::Handler>,
-    registered: &[&str],
-    defaults: &Upstream,
-) -> Result<Vec<Handler>, Problem> {
-    let plain = |name: &str| Handler {
-        name: name.into(),
-        log: name == "log",
-        status: None,
-        headers: Vec::new(),
-        body: None,
-        upstream: None,
-    };
-    let built_in = ["default", "log"];
-    let registered = registered.iter().filter(|name| !built_in.contains(name));
-    let mut handlers = Vec::from_iter(built_in.iter().chain(registered).map(|name| plain(name)));
-    for (name, handler) in defined.0 {
-        let at = KeyPath::of("handlers").key(&name);
-        if handlers.iter().any(|known| known.name == name) {
-            return Err(at.problem(format!("`{name}` is built in; choose another name")));
-        }
-        if handler.upstream.is_some() && (handler.status.is_some() || handler.body.is_some()) {
-            return Err(
-                at.problem("a handler with an `upstream` takes its status and body from there")
-            );
-        }
-        let status = within(handler.status, 200, 599, &at.key("status"))?;
-        let origins = handler.upstream.map(|urls| services::origins(&urls, &at)).transpose()?;
-        let headers = handler.headers.unwrap_or_default().0.into_iter().map(|(name, value)| {
-            let at = at.key("headers").key(&name);
-            let name: HeaderName = name.parse().map_err(|cause| at.problem(cause))?;
-            if [header::CONTENT_LENGTH, header::TRANSFER_ENCODING, header::CONNECTION]
-                .contains(&name)
-            {
-                return Err(at.problem("the proxy sets this header itself"));
-            }
-            let sample = Placeholders { retry_after: 0, limit: "", service: "", method: "" };
-            HeaderValue::try_from(value.render(&sample)).map_err(|cause| at.problem(cause))?;
-            Ok((name, value))
-        });
-        handlers.push(Handler {
-            log: handler.log == Some(Flag(true)),
-            status: status.and_then(|status| StatusCode::from_u16(status as u16).ok()),
-            headers: headers.collect::<Result<_, _>>()?,
-            body: handler.body,
-            upstream: origins.map(|origins| Upstream { origins, ..defaults.clone() }),
-            name,
-        });
-    }
-    Ok(handlers)
 }

@@ -26,5 +26,5 @@ pub(crate) use meter::Scanner;
 pub(crate) use plan::{Parts, Plan, Proxy};
 pub(crate) use refusal::Handlers;
 pub use refusal::{RejectedHandler, Rejection};
-pub(crate) use upstream::{Cause, fetch};
+pub(crate) use upstream::{Cause, fetch_keys};
 pub(crate) use worker::{Worker, WorkerHandle};

@@ -11,7 +11,6 @@ use tokio::time::{Instant, sleep};
 use super::loader::Loader;
 use crate::admin::TICK;
 use crate::admission;
-use crate::config::JwtKeys;
 use crate::pace::{AutoBundler, LeadingEdge, clock};
 use crate::proxy;
 use crate::rules::{Kept, Verifier};
@@ -196,7 +195,6 @@ struct KeyFetcher {
 impl KeyFetcher {
     async fn refresh(&mut self, loader: &Loader) {
         let Some(verifier) = loader.proxy.plan.load().rules.verifier.clone() else { return };
-        let JwtKeys::Url(origin, uri) = &verifier.settings.keys else { return };
         let last = self.last.as_ref().filter(|(last, ..)| Arc::ptr_eq(last, &verifier));
         let is_due = last.is_none_or(|(_, tried, worked)| match tried.elapsed() {
             age if age < REFETCH_KEYS_AFTER => false,
@@ -205,15 +203,14 @@ impl KeyFetcher {
         if !is_due {
             return;
         }
-        let body = proxy::fetch(origin, uri, REFETCH_KEYS_AFTER).await;
-        let result = body.and_then(|body| verifier.set_keys(&String::from_utf8_lossy(&body)));
+        let result = proxy::fetch_keys(&verifier).await;
         if let (Err(cause), None | Some((.., true))) = (&result, last) {
             let effect = if verifier.has_keys() {
                 "the last keys stay in use"
             } else {
                 "no token verifies yet"
             };
-            tracing::error!("cannot fetch the JWKS from {origin}, so {effect}: {cause}");
+            tracing::error!("{cause} ({effect})");
         }
         self.last = Some((Arc::clone(&verifier), Instant::now(), result.is_ok()));
     }

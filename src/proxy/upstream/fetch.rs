@@ -9,19 +9,26 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 
 use super::endpoint::{Endpoint, EndpointId};
-use crate::config::Origin;
+use crate::config::JwtKeys;
 use crate::proxy::headers::{self, Wishes};
+use crate::rules::Verifier;
 
 const MAX_BODY: usize = 1 << 20;
+const KEYS_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The body of a successful GET.
-pub(crate) async fn fetch(origin: &Origin, uri: &Uri, patience: Duration) -> Result<Bytes, String> {
+/// Gives a verifier the keys at its URL, if it has one.
+pub(crate) async fn fetch_keys(verifier: &Verifier) -> Result<(), String> {
+    let JwtKeys::Url(origin, uri) = &verifier.settings.keys else { return Ok(()) };
     let endpoint =
         Endpoint::new(EndpointId { origin: origin.clone(), ca_pem: None, health: None })?;
-    match get(&endpoint, uri, patience).await? {
-        response if response.status().is_success() => Ok(response.into_body()),
-        response => Err(format!("it answers {}", response.status())),
-    }
+    let fetched =
+        get(&endpoint, uri, KEYS_TIMEOUT).await.and_then(|response| match response.status() {
+            status if status.is_success() => {
+                verifier.set_keys(&String::from_utf8_lossy(response.body()))
+            }
+            status => Err(format!("it answers {status}")),
+        });
+    fetched.map_err(|cause| format!("cannot fetch the JWKS from {origin}: {cause}"))
 }
 
 /// One GET, on a connection of its own.

@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 
 pub(super) use download::Download;
 pub(crate) use endpoint::{Cause, Endpoint};
-pub(crate) use fetch::fetch;
+pub(crate) use fetch::fetch_keys;
 pub(super) use pool::Pool;
 use pool::{Attempt, Failed};
 use upload::Upload;

@@ -1,0 +1,93 @@
+//! Checks the `tiers` section, and reads its members.
+
+use std::collections::HashMap;
+
+use super::error::{KeyPath, Problem, suggest};
+use super::inputs::{Inputs, expand};
+use super::model::Tiers;
+use super::scalar::{Flag, Text};
+use super::shapes::{Form, Many, Named};
+use super::{Network, Source, file, services};
+
+const MAX_TIERS: usize = 32;
+
+pub(super) fn tiers(tiers: file::Tiers, inputs: &mut Inputs) -> Result<Tiers, Problem> {
+    let at = KeyPath::of("tiers");
+    let order = Vec::from_iter(tiers.order.into_iter().map(|name| name.0));
+    if !(1..=MAX_TIERS).contains(&order.len()) {
+        return Err(at.key("order").problem(format!("list between 1 and {MAX_TIERS} tiers")));
+    }
+    for (index, name) in order.iter().enumerate() {
+        services::check_name(name, &at.key("order").index(index))?;
+        if order[..index].contains(name) {
+            return Err(at.key("order").problem(format!("`{name}` is listed twice")));
+        }
+    }
+    let advice = match (&tiers.by, tiers.members.is_some()) {
+        (Source::Tier | Source::Param(_), _) => Some("this source cannot tell a client's tier"),
+        (Source::Jwt(_), _) | (_, true) => None,
+        (Source::Header(_), _) if tiers.trust_header == Some(Flag(true)) => None,
+        (Source::Header(_), _) => Some(
+            "any client could claim a tier; list `members`, or set `trust_header: true` \
+             if a proxy in front always sets this header",
+        ),
+        _ => Some("any client could claim a tier; list `members`"),
+    };
+    if let Some(advice) = advice {
+        return Err(at.key("by").problem(advice));
+    }
+    let members =
+        tiers.members.map(|listed| members(listed, &tiers.by, &order, inputs)).transpose()?;
+    Ok(Tiers { by: tiers.by, order, members })
+}
+
+fn members(
+    listed: Named<Form<Many<Text>, file::MemberFile>>,
+    by: &Source,
+    order: &[String],
+    inputs: &mut Inputs,
+) -> Result<Vec<Vec<String>>, Problem> {
+    let at = KeyPath::of("tiers").key("members");
+    let mut members = vec![Vec::new(); order.len()];
+    for (name, values) in listed.0 {
+        let at = at.key(&name);
+        let tier = tier_index(&name, order, &at)?;
+        members[tier] = match values {
+            Form::Short(values) => {
+                values.iter().map(|v| expand(&v.0, &at)).collect::<Result<_, _>>()?
+            }
+            Form::Full(named) => {
+                let text = inputs.read(&named.file.0, &at)?;
+                let lines = text.split(['\n', '\r']).filter(|line| !line.trim().starts_with('#'));
+                let values = lines.map(|line| line.split(" #").next().unwrap_or(line).trim());
+                values
+                    .map(|v| v.trim_matches('"'))
+                    .filter(|v| !v.is_empty())
+                    .map(String::from)
+                    .collect()
+            }
+        };
+        if *by == Source::Ip {
+            let parsed =
+                members[tier].iter().try_for_each(|value| value.parse::<Network>().map(drop));
+            parsed.map_err(|cause| at.problem(cause))?;
+        }
+    }
+    let mut seen = HashMap::new();
+    for (tier, values) in members.iter().enumerate() {
+        for (index, value) in values.iter().enumerate() {
+            if let Some(other) = seen.insert(value, tier).filter(|&other| other != tier) {
+                let message = format!("member {} is also in `{}`", index + 1, order[other]);
+                return Err(at.key(&order[tier]).problem(message));
+            }
+        }
+    }
+    Ok(members)
+}
+
+pub(super) fn tier_index(name: &str, order: &[String], at: &KeyPath) -> Result<usize, Problem> {
+    order.iter().position(|tier| tier == name).ok_or_else(|| {
+        let known = order.iter().map(String::as_str).filter(|tier| !tier.is_empty());
+        at.problem(format!("unknown tier `{name}`; {}", suggest(name, known)))
+    })
+}
