@@ -9,6 +9,7 @@ from measure.processes import BINARY, Server, free_port, running
 from measure.workloads import ROOMY, SLOTS, Workload
 
 REPLY = '{"text":"' + "x" * 217 + '","usage":{"total_tokens":12}}'
+LUA_MODULES = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in ("ndk_http", "ngx_http_lua"))
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ def origin(site: Site) -> list[str]:
             location / {{ return 200 '{REPLY}'; }}
             location = /large {{ root {site.folder}; sendfile on; open_file_cache max=1; }} }}
         server {{ listen 127.0.0.1:{site.origin_http2} http2; default_type application/grpc;
-            add_trailer grpc-status 0; return 200 '{REPLY}'; }}""",
+            add_trailer grpc-status 0;
+            location / {{ content_by_lua_block {{ ngx.req.read_body() ngx.print('{REPLY}') }} }} }}""",
+        LUA_MODULES,
     )
 
 
@@ -63,7 +66,6 @@ NGINX_LUA = """access_by_lua_block {
 def nginx(work: Workload, site: Site, port: int) -> list[str]:
     rate, burst = {"roomy": ("1000000r/s", 1000000), "spent": ("1r/m", 1), "lasting": ("1r/m", 1000)}[work.allowance]
     limit = NGINX_LUA % site.redis if work.uses_redis else f"limit_req zone=keys burst={burst} nodelay;"
-    modules = "".join(f"load_module /usr/lib/nginx/modules/{name}_module.so;" for name in ("ndk_http", "ngx_http_lua"))
     listen = {"http1": "", "tls": "ssl"}.get(work.protocol, "http2")
     forward = 'proxy_pass http://origin; proxy_http_version 1.1; proxy_set_header Connection "";'
     if work.path == "/large":
@@ -84,7 +86,7 @@ def nginx(work: Workload, site: Site, port: int) -> list[str]:
         server {{ listen 127.0.0.1:{port} {listen} backlog=20000; ssl_protocols TLSv1.3;
             ssl_certificate {site.folder}/tls.pem; ssl_certificate_key {site.folder}/tls.pem;
             location / {{ {limit} limit_conn slots 65535; {"grpc_pass grpc://origin;" if is_grpc else forward} }} }}""",
-        modules if work.uses_redis else "",
+        LUA_MODULES if work.uses_redis else "",
     )
 
 

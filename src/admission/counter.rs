@@ -17,6 +17,8 @@ use crate::store::{Change, Saved};
 const SHARDS: usize = 80;
 /// Entries to look at, in search of room, for each new key that finds the table full.
 const SWEEP_ON_INSERT: usize = 16;
+/// After retuning this many keys, a worker that wants the same core gets it.
+const YIELD_AFTER: usize = 4096;
 const MIN_RESERVE: usize = 1024;
 const MAX_RESERVE: usize = 65_536;
 
@@ -215,7 +217,12 @@ impl Counter {
     /// Applies new numbers to existing keys, one shard at a time. `moved` has each tier's new
     /// index, or nothing if they stay.
     pub fn retune(&self, rules: &Arc<[Rule]>, moved: &[u8], now: Moment) {
-        self.each_shard().for_each(|(_, mut shard)| shard.retune(rules, moved, now));
+        for (_, mut shard) in self.each_shard() {
+            if shard.retune(rules, moved, now) > YIELD_AFTER {
+                drop(shard);
+                std::thread::yield_now();
+            }
+        }
     }
 
     pub fn set_max_keys(&self, max_keys: usize) {

@@ -105,10 +105,10 @@ impl Shard {
     }
 
     /// Counts usage under the old rules up to `now`, and under `rules` from then on. `moved` has
-    /// each tier's new index, or nothing if they stay.
-    pub fn retune(&mut self, rules: &Arc<[Rule]>, moved: &[u8], now: Moment) {
+    /// each tier's new index, or nothing if they stay. Gives how many keys it changed.
+    pub fn retune(&mut self, rules: &Arc<[Rule]>, moved: &[u8], now: Moment) -> usize {
         if self.rules == *rules && moved.is_empty() {
-            return;
+            return 0;
         }
         for position in 0..self.table.len() as u32 {
             let (key, old, usage) = self.current(position, now);
@@ -124,5 +124,6 @@ impl Shard {
         self.rules = Arc::clone(rules);
         self.spent.clear();
         self.queues.values().for_each(Queue::wake_first);
+        self.table.len()
     }
 }

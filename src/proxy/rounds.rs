@@ -1,4 +1,4 @@
-//! Makes a worker's small reads and writes in rounds: read every socket that has something, run
+//! Makes a worker's small reads and writes in rounds: read the sockets that have something, run
 //! every task that is then ready, and send all that they wrote.
 //!
 //! That adds no delay when idle. Under load it keeps the kernel's code and the proxy's out of each
@@ -6,6 +6,7 @@
 //! each peer once for many messages. Together that is a seventh of a forwarded request's cost.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::mem::MaybeUninit;
 use std::rc::{Rc, Weak};
@@ -18,6 +19,8 @@ use tokio::task::{spawn_local, unconstrained};
 
 use super::wire::{READ_AHEAD, Wire};
 
+/// In a larger round, what was read would leave the caches before its task ran.
+const MAX_READS: usize = 64;
 const MAX_SPARE_BUFFERS: usize = 256;
 
 #[derive(Default)]
@@ -78,14 +81,18 @@ impl Rounds {
     }
 
     async fn receive(self: Rc<Self>) {
-        let (mut slots, mut space) = (Vec::new(), [MaybeUninit::uninit(); READ_AHEAD]);
+        let (mut slots, mut space) = (VecDeque::new(), [MaybeUninit::uninit(); READ_AHEAD]);
         poll_fn(|cx| {
-            let next =
-                Readable { slots: std::mem::take(&mut slots), receiver: Some(cx.waker().clone()) };
-            slots = std::mem::replace(&mut *self.readable.lock(), next).slots;
-            for slot in slots.drain(..) {
+            let mut readable = self.readable.lock();
+            slots.extend(readable.slots.drain(..));
+            readable.receiver = Some(cx.waker().clone());
+            drop(readable);
+            for slot in slots.drain(..slots.len().min(MAX_READS)) {
                 let wire = self.wires.borrow().get(slot).and_then(Weak::upgrade);
                 wire.inspect(|wire| wire.take_turn_to_read(&mut space));
+            }
+            if !slots.is_empty() {
+                cx.waker().wake_by_ref();
             }
             Poll::Pending
         })
