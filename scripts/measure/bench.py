@@ -10,13 +10,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from measure import chart, configs, scale
+from measure import accuracy, chart, configs, scale
 from measure.configs import Site
 from measure.load import LOAD_CORE, offer
 from measure.processes import Server, free_port, raise_descriptor_limit, redis_command, running
 from measure.workloads import FEATURES, HEADLINE, PLAIN, SHAPES, Workload
 
 GROUPS = {"headline": HEADLINE, "shapes": SHAPES, "features": FEATURES}
+REPORTS = {"memory": scale.memory, "large": scale.large, "accuracy": accuracy.report}
 
 
 @dataclass
@@ -90,15 +91,15 @@ def main() -> None:
         "names",
         nargs="*",
         default=["headline", "memory"],
-        help=f"workloads, or groups: {', '.join([*GROUPS, *scale.GROUPS])}, all",
+        help=f"workloads, or groups: {', '.join([*GROUPS, *REPORTS])}, all",
     )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--seconds", type=int, default=1, help="of each round")
     parser.add_argument("--json", type=Path, help="write every round's figures here")
     parser.add_argument("--chart", type=Path, help="draw the headline workloads here, as SVG")
     arguments = parser.parse_args()
-    names = {*GROUPS, *scale.GROUPS} if "all" in arguments.names else set(arguments.names)
-    if unknown := names - {*GROUPS, *scale.GROUPS, *(work.name for group in GROUPS.values() for work in group)}:
+    names = {*GROUPS, *REPORTS} if "all" in arguments.names else set(arguments.names)
+    if unknown := names - {*GROUPS, *REPORTS, *(work.name for group in GROUPS.values() for work in group)}:
         parser.error(f"no workload or group is named {', '.join(unknown)}")
 
     raise_descriptor_limit()
@@ -113,7 +114,7 @@ def main() -> None:
             for work in chosen:
                 results[work.name] = measure(work, site, redis, arguments.rounds, arguments.seconds)
                 print(row(work, results[work.name]), flush=True)
-        for group, report in scale.GROUPS.items():
+        for group, report in REPORTS.items():
             if group in names:
                 report(site)
     if arguments.json:

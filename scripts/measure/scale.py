@@ -171,6 +171,3 @@ def large(site: Site) -> None:
     print(_stall(site), _waiters(site), sep="\n", flush=True)
     for lines, own_format in ((1_000_000, True), (1_000_000, False), (10_000_000, False)):
         print(_replay(site, lines, own_format), flush=True)
-
-
-GROUPS = {"memory": memory, "large": large}
