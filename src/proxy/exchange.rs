@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use http::uri::PathAndQuery;
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use smallvec::SmallVec;
 
 use super::client::{Busy, Session};
@@ -67,7 +67,7 @@ impl Exchange {
         let (view, now) = (session.worker.view(), clock::steady());
         let (client, is_from_trusted_proxy) = session.client(&view.plan, request.headers());
         Box::new(Self {
-            session: Busy::new(session, super::request::has_body(request)),
+            session: Busy::new(session, !request.body().is_end_stream()),
             client,
             is_from_trusted_proxy,
             is_http2: request.version() == http::Version::HTTP_2,

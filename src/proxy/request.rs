@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::rc::Rc;
 
 use http::{Request, Response};
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 
 use super::admit::{Decision, admit};
 use super::body::ReplyBody;
@@ -31,9 +31,4 @@ pub(super) async fn serve(
         Decision::Refuse(response) => response,
     };
     Ok(ReplyBody::own(response, exchange))
-}
-
-/// Whether a request has a body that is yet to be read.
-pub(super) fn has_body(request: &Request<Incoming>) -> bool {
-    !request.body().is_end_stream()
 }

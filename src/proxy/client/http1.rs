@@ -31,7 +31,8 @@ enum Turn {
         has_part: bool,
     },
     Closed(hyper::Result<()>),
-    Stalled,
+    /// The client stopped reading, or a tunnel has ended. Nothing more is owed to it.
+    Over,
 }
 
 pub(super) async fn serve(session: &Rc<Session>) {
@@ -65,7 +66,7 @@ pub(super) async fn serve(session: &Rc<Session>) {
                 }
             }
             Turn::Closed(result) => return Box::pin(finish(session, result)).await,
-            Turn::Stalled => return,
+            Turn::Over => return,
         }
     }
 }
@@ -101,7 +102,7 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
             return Poll::Ready(Turn::Closed(result));
         }
         if let deadline @ Some(_) = session.stall_deadline() {
-            return session.poll_deadline(cx, deadline).map(|()| Turn::Stalled);
+            return session.poll_deadline(cx, deadline).map(|()| Turn::Over);
         }
         let head_deadline = head_deadline.filter(|_| session.requests.get() == requests);
         let deadline = head_deadline.unwrap_or(resumed.max(session.active_at.get()) + quiet);
@@ -109,7 +110,7 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
         ready!(session.poll_deadline(cx, deadline));
         // Nothing sends for a parked connection.
         if session.wire.poll_send(cx).is_pending() {
-            return session.poll_deadline(cx, session.stall_deadline()).map(|()| Turn::Stalled);
+            return session.poll_deadline(cx, session.stall_deadline()).map(|()| Turn::Over);
         }
         Poll::Ready(Turn::Quiet { has_part: false })
     })
@@ -125,7 +126,7 @@ async fn run_hyper(session: &Rc<Session>, resumed: Micros, head_deadline: Option
             session.park(&unused);
             drop(unused);
             Box::pin(tunnel.run(session)).await;
-            Turn::Stalled
+            Turn::Over
         }
         (turn, _) => turn,
     }
