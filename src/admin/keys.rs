@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{Admin, ApiError, Shared};
 use crate::admission;
 use crate::config::{Source, list};
-use crate::limit::{Micros, SECOND};
+use crate::limit::{Micros, SECOND, of_tier};
 use crate::observe::Fingerprint;
 use crate::rules::{CompiledLimit, Rules};
 
@@ -86,7 +86,7 @@ async fn answer(admin: &Admin, body: &[u8], reset: bool) -> Result<Json<Value>, 
         "method": spec.place.method,
         "limit": spec.name,
         "fingerprint": Fingerprint(key),
-        "tier": tiers[usize::from(tier).min(tiers.len() - 1)],
+        "tier": of_tier(tiers, tier),
         "amount": amount.map_or("off", |amount| &amount.text),
         "remaining": amount.map(|_| room.remaining),
         "next_in_seconds": seconds(room.next),

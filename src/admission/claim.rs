@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::counter::{Counter, Seat};
 use super::ticket::{Ledger, Ticket};
-use crate::limit::{Fit, Micros, Moment, Reason, Room, Rule};
+use crate::limit::{Fit, Micros, Moment, Reason, Room, Rule, of_tier};
 
 /// A limit's options, with its counter. A reload makes a new one around the same counter.
 #[derive(Debug)]
@@ -53,13 +53,8 @@ impl Limit {
     }
 
     pub fn rule(&self, tier: u8) -> &Rule {
-        rule_of(&self.rules, tier)
+        of_tier(&self.rules, tier)
     }
-}
-
-#[inline]
-pub(super) fn rule_of(rules: &[Rule], tier: u8) -> &Rule {
-    &rules[usize::from(tier).min(rules.len() - 1)]
 }
 
 /// One request's demand on one limit. Admission fills in the last three fields.
@@ -134,6 +129,11 @@ impl<'a> Claim<'a> {
     /// Forgets the last attempt's refusal. A missing key is the caller's finding, and stands.
     pub(super) fn clear(&mut self) {
         self.refusal.take_if(|refusal| refusal.reason != Reason::MissingKey);
+    }
+
+    /// Whom a refusal is counted against: the key, or the address where there is none.
+    pub fn offender(&self) -> u64 {
+        if self.key == 0 { self.address } else { self.key }
     }
 }
 

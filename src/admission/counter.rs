@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::claim::{Claim, Refusal, Role, Turn, rule_of};
+use super::claim::{Claim, Refusal, Role, Turn};
 use super::shard::{Shard, bring_up};
 use super::visit::Visit;
-use crate::limit::{Fit, Moment, Reason, Room, Rule, SECOND, Usage};
+use crate::limit::{Fit, Moment, Reason, Room, Rule, SECOND, Usage, of_tier};
 use crate::store::{Change, Saved};
 
 /// With a million keys a shard has 12,500: growing or retuning one takes well under 1 ms, and they
@@ -279,7 +279,7 @@ impl Counter {
                     let expires = now.wall.saturating_add(rule.room(usage, now).full);
                     Saved {
                         usage: usage.clone(),
-                        tier: tiers[usize::from(usage.tier()).min(tiers.len() - 1)],
+                        tier: *of_tier(tiers, usage.tier()),
                         unit: rule.unit(),
                         expires,
                     }
@@ -299,7 +299,7 @@ impl Counter {
         let seat = if id == self.id { self.seat(key) } else { Seat { shard: SHARDS as u8, key } };
         let mut visit = self.visit(seat, 0);
         visit.unstored = saved.usage;
-        rule_of(&visit.shard.rules, visit.unstored.tier()).adopt(
+        of_tier(&visit.shard.rules, visit.unstored.tier()).adopt(
             &mut visit.unstored,
             saved.unit,
             now,

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::claim::rule_of;
 use super::queue::Queue;
-use crate::limit::{KeyTable, Micros, Moment, Room, Rule, Usage};
+use crate::limit::{KeyTable, Micros, Moment, Room, Rule, Usage, of_tier};
 
 /// The store's refusal of a key, believed for a while so that a flood stays off the network.
 #[derive(Clone, Copy)]
@@ -41,7 +40,7 @@ pub(super) fn bring_up<'r>(
     tier: u8,
     now: Moment,
 ) -> &'r Rule {
-    let (old, new) = (rule_of(rules, usage.tier()), rule_of(rules, tier));
+    let (old, new) = (of_tier(rules, usage.tier()), of_tier(rules, tier));
     old.advance(usage, now);
     if usage.tier() != tier {
         usage.set_tier(tier);
@@ -118,7 +117,7 @@ impl Shard {
                     .or(moved.last())
                     .map_or(usage.tier(), |new| *new),
             );
-            rule_of(rules, usage.tier()).adopt(usage, old.unit(), now);
+            of_tier(rules, usage.tier()).adopt(usage, old.unit(), now);
             self.note_change(key);
         }
         self.rules = Arc::clone(rules);

@@ -8,12 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::smallvec;
 
-use super::claim::{Claim, Limit, Pass, Refusal, Role, Treatment, Turn, rule_of};
+use super::claim::{Claim, Limit, Pass, Refusal, Role, Treatment, Turn};
 use super::counter::Counter;
 use super::shard::Spent;
 use super::ticket::{Ledger, Ticket};
 use crate::config::OnFailure;
-use crate::limit::{Fit, Micros, Moment, Reason, Room, SECOND};
+use crate::limit::{Fit, Micros, Moment, Reason, Room, SECOND, of_tier};
 use crate::pace::clock;
 use crate::store::{Action, Answer, Entries, Entry, Lane, Outage};
 
@@ -203,7 +203,7 @@ impl Counter {
                 Spent { tier, cost, believed_until, fits_at, room, learnt: now.steady },
             );
         }
-        let is_short = room.remaining < rule_of(&shard.rules, tier).capacity();
+        let is_short = room.remaining < of_tier(&shard.rules, tier).capacity();
         // What is owed is reckoned from the usage, so that stays until it is written back.
         if !shard.owed.contains_key(&key)
             && (is_known || is_short && self.has_room(shard, seat, now))

@@ -4,11 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::MutexGuard;
 
-use super::claim::rule_of;
 use super::counter::{Counter, Seat};
 use super::shard::{Shard, bring_up};
 use super::ticket::Ledger;
-use crate::limit::{Moment, Room, Rule, Usage};
+use crate::limit::{Moment, Room, Rule, Usage, of_tier};
 
 /// A claim's locked shard, between checking and charging.
 pub(super) struct Visit<'a> {
@@ -58,7 +57,7 @@ impl Visit<'_> {
     fn examined(&mut self) -> (&Rule, &mut Usage) {
         let Shard { rules, table, .. } = &mut *self.shard;
         let usage = self.position.map_or(&mut self.unstored, |position| table.at(position).1);
-        (rule_of(rules, usage.tier()), usage)
+        (of_tier(rules, usage.tier()), usage)
     }
 
     #[inline]

@@ -13,7 +13,9 @@ use super::resolve::within;
 use super::scalar::{Flag, StatusSet, Text};
 use super::shapes::{ByTier, Form, Many};
 use super::tiers::tier_index;
-use crate::limit::{CalendarUnit, FixedWindow, Quota, Rule, SECOND, SlidingWindow, TokenBucket};
+use crate::limit::{
+    CalendarUnit, FixedWindow, Quota, Rule, SECOND, SlidingWindow, TokenBucket, of_tier,
+};
 
 const MAX_POINTERS: usize = 16;
 
@@ -179,7 +181,7 @@ fn amounts(
             let mut rates = by_tier(rates, config, &at)?;
             rates.resize(rates.len().max(bursts.len()), rates[0]);
             let amounts = each(rates, &at, |tier, allowance| {
-                let burst = bursts[tier.min(bursts.len() - 1)].map(|burst| burst.0);
+                let burst = of_tier(&bursts, tier).map(|burst| burst.0);
                 rate(allowance, raw.algorithm.unwrap_or_default(), burst)
             });
             Ok((Kind::Rate, amounts?))

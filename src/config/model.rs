@@ -11,7 +11,7 @@ use super::{
     HeaderStyle, HostHeader, HostPattern, MissingKey, Network, OnFailure, Origin, Route, Source,
     StatusSet, Template,
 };
-use crate::limit::{Micros, Rule};
+use crate::limit::{Micros, Rule, of_tier};
 
 pub(crate) struct Config {
     pub listeners: Vec<Listener>,
@@ -260,7 +260,7 @@ pub(crate) struct Limit {
 
 impl Limit {
     pub fn amount(&self, tier: u8) -> Option<&Amount> {
-        self.amounts[usize::from(tier).min(self.amounts.len() - 1)].as_ref()
+        of_tier(&self.amounts, tier).as_ref()
     }
 
     /// Every source that deciding on a request reads.

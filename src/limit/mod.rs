@@ -37,6 +37,12 @@ pub(crate) fn micros(duration: Duration) -> Micros {
     duration.as_micros().min(u128::from(CENTURY)) as Micros
 }
 
+/// A tier's entry in a list that has one for each tier, or one for everyone.
+#[inline]
+pub(crate) fn of_tier<T>(entries: &[T], tier: impl Into<usize>) -> &T {
+    &entries[tier.into().min(entries.len() - 1)]
+}
+
 /// One instant on two clocks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Moment {

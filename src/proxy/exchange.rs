@@ -134,9 +134,7 @@ impl Exchange {
             let stats = &plan.rules.limits[binding.applied.limit].kept.stats;
             binding.refusals.add(refusal.reason);
             stats.last_minute.add(self.decided);
-            stats
-                .offenders
-                .add(if claim.key == 0 { claim.address } else { claim.key }, self.client.ip);
+            stats.offenders.add(claim.offender(), self.client.ip);
             (self.refused_by, self.reason) = (Some(claim.tag), "dry_run");
         }
     }

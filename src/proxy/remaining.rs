@@ -6,7 +6,7 @@ use super::exchange::Exchange;
 use super::plan::Plan;
 use crate::admission::Claim;
 use crate::config::{self, Amount, HeaderStyle};
-use crate::limit::{Reason, Room, SECOND};
+use crate::limit::{Reason, Room, SECOND, of_tier};
 
 static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 static RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
@@ -81,7 +81,7 @@ pub(super) fn add_headers(exchange: &Exchange, headers: &mut HeaderMap) {
     }
     let mut policies = exchange.rooms.iter().filter_map(|(limit, _)| {
         let policies = &plan.wordings[*limit].policies;
-        policies[usize::from(tier).min(policies.len() - 1)].as_ref()
+        of_tier(policies, tier).as_ref()
     });
     let policy = match exchange.rooms.len() {
         1 => policies.next().cloned(),

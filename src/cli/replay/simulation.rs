@@ -224,8 +224,7 @@ impl<'r> Simulation<'r> {
             tally.requests += 1;
             if claim.refusal.is_some() {
                 tally.refused += 1;
-                let key = if claim.key == 0 { claim.address } else { claim.key };
-                tally.clients.entry(key).or_insert((request.client, 0)).1 += 1;
+                tally.clients.entry(claim.offender()).or_insert((request.client, 0)).1 += 1;
             }
         }
         self.tally.refused += u64::from(ticket.is_none());
